@@ -1,0 +1,1 @@
+"""What users touch: `SameDiff`, `SDVariable`, the op namespaces and `load`."""

@@ -1,0 +1,231 @@
+"""The part of `SameDiff` that makes, names, finds and converts tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from fnmatch import fnmatchcase
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from sdjax.api.initializers import initial_value
+from sdjax.api.namespaces import SDBaseOps
+from sdjax.api.variable import SDVariable
+from sdjax.ir.dtypes import FLOAT32, DType, HostArray, as_array, as_dtype, convert, default_dtype, is_float
+from sdjax.ir.errors import (
+    ArgumentError,
+    DTypeError,
+    GraphError,
+    ShapeError,
+    UnknownNameError,
+    count,
+    did_you_mean,
+)
+from sdjax.ir.graph import Graph, Value, VariableType
+from sdjax.ir.origin import caller
+from sdjax.ir.types import TensorType, as_shape
+from sdjax.lowering.runtime import Runtime
+from sdjax.ops import Op
+from sdjax.ops.builder import Builder, is_untyped
+from sdjax.ops.inference import check
+
+Name: TypeAlias = str | SDVariable
+ShapeLike: TypeAlias = int | Iterable[int | None]
+
+
+class Tensors(SDBaseOps):
+    """A graph's tensors. It is a base of `SameDiff`, and of no use alone."""
+
+    def __init__(self, graph: Graph, runtime: Runtime, seed: int) -> None:
+        self._graph, self._runtime, self._seed = graph, runtime, count(seed, "seed", least=0)
+        self._builder = Builder(graph)
+        self._handles: dict[Value, SDVariable] = {}
+
+    @property
+    def seed(self) -> int:
+        """What the first values of variables are drawn from."""
+        return self._seed
+
+    def placeholder(self, name: str, shape: ShapeLike | None = None, dtype: Any = "float32") -> SDVariable:
+        """An input, to be fed at each run. None or -1 is an open size; with no shape, any will do."""
+        declared = TensorType(as_dtype(dtype), None if shape is None else as_shape(shape))
+        value = Value(self._builder.name(name), VariableType.PLACEHOLDER, caller(), declared)
+        return self._handle(self._graph.add_value(value))
+
+    def var(
+        self,
+        name: str | None = None,
+        value: Any = None,
+        *,
+        shape: ShapeLike | None = None,
+        dtype: Any = None,
+        init: Any = None,
+        fan_in: int | None = None,
+        fan_out: int | None = None,
+    ) -> SDVariable:
+        """A trainable variable: a copy of `value`, or an array of the given `shape`.
+
+        Args:
+            dtype: By default that of `value`, or float32 where that is a list or missing.
+            init: How to fill `shape`: a scheme such as "xavier", a number, or a `jax.nn` initializer.
+                The default is zeros.
+            fan_in, fan_out: For a scheme. By default they follow from the layout (*kernel, in, out).
+        """
+        name = self._builder.name(name)
+        if value is None:
+            if shape is None or None in (sizes := as_shape(shape)):
+                raise ShapeError(f"the variable {name!r} needs a value, or a shape= with no open size.")
+            dtype = _trainable(name, FLOAT32 if dtype is None else as_dtype(dtype))
+            fixed = tuple(size or 0 for size in sizes)
+            array = initial_value("zero" if init is None else init, fixed, dtype, self._seed, name, (fan_in, fan_out))
+        elif init is not None:
+            raise ArgumentError(f"the variable {name!r} takes a value or an init, not both.")
+        elif isinstance(value, tuple) and dtype is None and all(type(item) is int for item in value):
+            raise ArgumentError(f"{value} could be a shape or a value: write shape={value}, or give a list.")
+        else:
+            array = _own_array(name, value, FLOAT32 if dtype is None and is_untyped(value) else dtype)
+            _trainable(name, array.dtype)
+            if shape is not None and not TensorType(None, as_shape(shape)).admits(array.shape):
+                raise ShapeError(f"the value for {name!r} has the shape {array.shape}, not {shape}.")
+        return self._handle(self._builder.stored(name, VariableType.VARIABLE, array, caller()))
+
+    def constant(self, name: Any = None, value: Any = None, *, dtype: Any = None) -> SDVariable:
+        """A stored copy of `value` that is not trained. The name may be left out: `sd.constant(array)`.
+
+        Python floats become float32 and Python integers int64, unless `dtype` says otherwise.
+        """
+        if value is None and not isinstance(name, str):
+            name, value = None, name
+        name = self._builder.name(name)
+        array = _own_array(name, value, dtype)
+        return self._handle(self._builder.stored(name, VariableType.CONSTANT, array, caller()))
+
+    def name_scope(self, name: str) -> AbstractContextManager[str]:
+        """A `with` block in which new names begin with `name/`. Scopes nest."""
+        return self._builder.scope(name)
+
+    with_name_scope = name_scope  # Java's name
+
+    def __getitem__(self, name: Name) -> SDVariable:
+        return self._handle(self._value(name))
+
+    def __contains__(self, name: object) -> bool:
+        if isinstance(name, SDVariable):
+            return self._graph.get(name.name) is name._value
+        return isinstance(name, str) and self._graph.get(name) is not None
+
+    def __iter__(self) -> Iterator[str]:
+        """The names of all tensors, oldest first."""
+        return iter([value.name for value in self._graph.values])
+
+    @property
+    def variables(self) -> list[SDVariable]:
+        """All tensors, of every kind, oldest first."""
+        return [self._handle(value) for value in self._graph.values]
+
+    @property
+    def inputs(self) -> list[str]:
+        """The names of the placeholders."""
+        return [value.name for value in self._graph.of_kind(VariableType.PLACEHOLDER)]
+
+    def convert_to_variables(self, *names: Name | Sequence[Name]) -> None:
+        """Make constants trainable. A glob pattern takes the float tensors among its matches."""
+        self._convert(names, VariableType.VARIABLE)
+
+    def convert_to_constants(self, *names: Name | Sequence[Name]) -> None:
+        """Freeze variables, given by name or by glob pattern."""
+        self._convert(names, VariableType.CONSTANT)
+
+    def convert_to_placeholders(self, *names: Name | Sequence[Name]) -> None:
+        """Make stored tensors inputs, which must then be fed. Converting them back restores their values."""
+        self._convert(names, VariableType.PLACEHOLDER)
+
+    def _convert(self, names: Sequence[Any], kind: VariableType) -> None:
+        chosen = [value for name in flatten_names(names) for value in self._convertible(name, kind)]
+        with self._runtime.lock:
+            for value in (value for value in chosen if value.kind is not kind):
+                value.kind, value.inline, value.type = kind, False, value.type._replace(weak=False)
+                self._graph.edited()
+
+    def _convertible(self, name: Name, kind: VariableType) -> list[Value]:
+        graph = self._graph
+        if isinstance(name, str) and graph.get(name) is None:
+            matches = [
+                value
+                for value in graph.arrays
+                if fnmatchcase(value.name, name)
+                and not value.inline
+                and (kind is not VariableType.VARIABLE or is_float(value.type.dtype))
+            ]
+            if not matches:
+                hint = did_you_mean(name, (value.name for value in graph.arrays))
+                raise UnknownNameError(f"no stored tensor that can be a {kind} matches {name!r}.{hint}")
+            return matches
+        value = self._value(name)
+        if value.kind is not kind and value not in graph.arrays:
+            raise GraphError(
+                f"{value.name!r} cannot become a {kind}: it is of the kind {value.kind}, with no stored value."
+            )
+        if kind is VariableType.VARIABLE:
+            _trainable(value.name, value.type.dtype)
+        return [value]
+
+    def _build(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], name: Any) -> Any:
+        """Add a node, checked against what is known of its inputs. Every op method ends here."""
+        origin = caller()
+        args, kwargs = self._unwrap(args), {key: self._unwrap(argument) for key, argument in kwargs.items()}
+        with self._graph.transaction():
+            node = self._builder.node(op, args, kwargs, origin, name)
+            check(self._graph, node)
+        handles = tuple(map(self._handle, node.outputs))
+        return handles[0] if op.results == 1 else handles
+
+    def _handle(self, value: Value) -> SDVariable:
+        if (handle := self._handles.get(value)) is None:
+            handle = self._handles[value] = SDVariable(self, value)  # type: ignore[arg-type]
+        return handle
+
+    def _value(self, name: Any) -> Value:
+        if isinstance(name, str):
+            return self._graph[name]
+        if not isinstance(name, SDVariable):
+            raise ArgumentError(f"expected a name or an SDVariable, not a {type(name).__name__}.")
+        if name not in self:
+            raise GraphError(f"{name.name!r} belongs to another graph.\n  it was {name._value.origin}")
+        return name._value
+
+    def _name_of(self, name: Any) -> str:
+        return name if isinstance(name, str) else self._value(name).name
+
+    def _unwrap(self, argument: Any) -> Any:
+        """`argument` with its variables replaced by their values."""
+        if isinstance(argument, SDVariable):
+            return self._value(argument)
+        return [self._unwrap(item) for item in argument] if isinstance(argument, list | tuple) else argument
+
+
+def flatten_names(names: Any) -> list[Any]:
+    """One name, or any nesting of several, as a list."""
+    if isinstance(names, str | SDVariable) or not isinstance(names, Iterable):
+        return [names]
+    return [name for item in names for name in flatten_names(item)]
+
+
+def _own_array(name: str, data: Any, dtype: Any) -> HostArray:
+    dtype = None if dtype is None else as_dtype(dtype)
+    try:
+        array = as_array(data)
+        if dtype is None:
+            dtype = default_dtype(array) if is_untyped(data) else as_dtype(array.dtype)
+        return np.array(convert(array, dtype), order="C")
+    except DTypeError as error:
+        raise DTypeError(f"the value for {name!r} {error}.\n  {caller()}") from None
+
+
+def _trainable(name: str, dtype: DType | None) -> DType:
+    if dtype is None or not is_float(dtype):
+        raise DTypeError(
+            f"{name!r} is {dtype}, but only floats can be variables. Make it a constant, or cast it.\n  {caller()}"
+        )
+    return dtype

@@ -1,0 +1,1 @@
+"""Metrics over labels and predictions. There are none yet."""

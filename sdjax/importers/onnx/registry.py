@@ -1,0 +1,80 @@
+"""The table of ONNX ops. Each version of an op that differs from the one before is one function.
+
+A rule takes a `NodeBuilder`, then the op's inputs by position (None where an optional one is absent), then
+its attributes as keywords, with the specification's names and defaults. It returns its results.
+"""
+
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from sdjax.ir.dtypes import HostArray
+from sdjax.ir.errors import UnsupportedError
+from sdjax.ir.graph import Value, VariableType
+from sdjax.ir.origin import Origin
+from sdjax.ops import OPS
+from sdjax.ops.builder import Builder
+from sdjax.ops.inference import type_of
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+NEWEST_OPSET = 29  # a later one may change the meaning of an op that we think we know
+
+
+@dataclass(frozen=True)
+class Rule:
+    since: int
+    function: Callable[..., Any]
+    signature: inspect.Signature
+
+    def unknown(self, attributes: Iterable[str]) -> list[str]:
+        known = self.signature.parameters
+        return [
+            name for name in attributes if name not in known or known[name].kind is not inspect.Parameter.KEYWORD_ONLY
+        ]
+
+
+RULES: dict[tuple[str, str], list[Rule]] = {}
+
+
+def rule(op_type: str, since: int, domain: str = "") -> Callable[[_Function], _Function]:
+    """Register a function for an op, from opset `since` until a later rule takes over."""
+
+    def register(function: _Function) -> _Function:
+        RULES.setdefault((domain, op_type), []).append(Rule(since, function, inspect.signature(function)))
+        return function
+
+    return register
+
+
+def find_rule(domain: str, op_type: str, opset: int) -> Rule | None:
+    """The newest rule that is not newer than the model's opset."""
+    candidates = [each for each in RULES.get((domain, op_type), ()) if each.since <= opset]
+    return max(candidates, key=lambda each: each.since, default=None)
+
+
+class NodeBuilder:
+    """Adds the nodes that stand for one ONNX node."""
+
+    def __init__(self, builder: Builder, origin: Origin, result_count: int) -> None:
+        self._builder, self._origin = builder, origin
+        self.result_count = result_count
+
+    def __call__(self, op: str, /, *args: Any, **kwargs: Any) -> Value:
+        return self.several(op, *args, **kwargs)[0]
+
+    def several(self, op: str, /, *args: Any, **kwargs: Any) -> Sequence[Value]:
+        return self._builder.node(OPS[op], args, kwargs, self._origin).outputs
+
+    def constant(self, array: HostArray) -> Value:
+        name = self._builder.name(None, "constant")
+        return self._builder.stored(name, VariableType.CONSTANT, array, self._origin, inline=array.size == 1)
+
+    def is_empty(self, vector: Value | Sequence[int] | None) -> bool:
+        """Whether a list of axes, as an input or an attribute, is absent or has no element."""
+        if not isinstance(vector, Value):
+            return not vector
+        if (size := type_of(self._builder.graph, vector).size) is None:
+            raise UnsupportedError("with a list of axes whose length is not known")
+        return size == 0

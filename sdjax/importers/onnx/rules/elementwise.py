@@ -1,0 +1,93 @@
+"""Arithmetic, logic and activations."""
+
+import functools
+
+from sdjax.importers.onnx.registry import NodeBuilder, rule
+from sdjax.importers.onnx.tensors import read_dtype
+from sdjax.ir.graph import Value
+
+
+def _unary(op_type: str, since: int, op: str) -> None:
+    rule(op_type, since)(lambda b, x: b(op, x))
+
+
+def _binary(op_type: str, since: int, op: str) -> None:
+    rule(op_type, since)(lambda b, x, y: b(op, x, y))
+
+
+def _variadic(op_type: str, since: int, op: str) -> None:
+    rule(op_type, since)(lambda b, first, *rest: functools.reduce(functools.partial(b, op), rest, first))
+
+
+_unary("Abs", 6, "abs")
+_unary("Ceil", 6, "ceil")
+_unary("Cos", 7, "cos")
+_unary("Erf", 9, "erf")
+_unary("Exp", 6, "exp")
+_unary("Floor", 6, "floor")
+_unary("Identity", 1, "identity")
+_unary("IsNaN", 9, "is_nan")
+_unary("Log", 6, "log")
+_unary("Neg", 6, "neg")
+_unary("Not", 1, "invert")
+_unary("Reciprocal", 6, "reciprocal")
+_unary("Relu", 6, "relu")
+_unary("Sigmoid", 6, "sigmoid")
+_unary("Sign", 9, "sign")
+_unary("Sin", 7, "sin")
+_unary("Sqrt", 6, "sqrt")
+_unary("Tanh", 6, "tanh")
+
+_binary("Add", 7, "add")
+_binary("And", 7, "logical_and")
+_binary("Div", 7, "div")
+_binary("Equal", 7, "eq")
+_binary("Greater", 7, "gt")
+_binary("GreaterOrEqual", 12, "gte")
+_binary("Less", 7, "lt")
+_binary("LessOrEqual", 12, "lte")
+_binary("Mul", 7, "mul")
+_binary("Or", 7, "logical_or")
+_binary("Pow", 7, "pow_as_base")
+_binary("Sub", 7, "sub")
+_binary("Xor", 7, "logical_xor")
+
+_variadic("Max", 6, "maximum")
+_variadic("Min", 6, "minimum")
+_variadic("Sum", 6, "add")
+
+
+@rule("Mod", 10)
+def mod(b: NodeBuilder, x: Value, y: Value, *, fmod: int = 0) -> Value:
+    return b("fmod" if fmod else "floor_mod", x, y)
+
+
+@rule("Clip", 6)
+def clip_6(b: NodeBuilder, x: Value, *, min: float | None = None, max: float | None = None) -> Value:
+    return b("clip", x, min, max)
+
+
+@rule("Clip", 11)
+def clip(b: NodeBuilder, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+    return b("clip", x, low, high)
+
+
+@rule("Where", 9)
+def where(b: NodeBuilder, condition: Value, x: Value, y: Value) -> Value:
+    return b("where", condition, x, y)
+
+
+@rule("Gelu", 20)
+def gelu(b: NodeBuilder, x: Value, *, approximate: str = "none") -> Value:
+    return b("gelu", x, approximate=approximate)
+
+
+# `saturate` and `round_mode` apply to 8-bit floats alone, which `read_dtype` refuses.
+@rule("Cast", 6)
+def cast(b: NodeBuilder, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+    return b("cast", x, read_dtype(to))
+
+
+@rule("CastLike", 15)
+def cast_like(b: NodeBuilder, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
+    return b("cast_like", x, like)

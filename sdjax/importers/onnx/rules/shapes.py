@@ -1,0 +1,108 @@
+"""Shapes, slices and gathers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sdjax.importers.onnx.registry import NodeBuilder, rule
+from sdjax.ir.graph import Value
+
+
+@rule("Shape", 1)
+def shape(b: NodeBuilder, x: Value, *, start: int = 0, end: int | None = None) -> Value:
+    return b("shape_of", x, start=start, end=end)
+
+
+@rule("Size", 1)
+def size(b: NodeBuilder, x: Value) -> Value:
+    return b("size", x)
+
+
+@rule("Reshape", 5)
+def reshape(b: NodeBuilder, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
+    return b("reshape", x, shape, zero_copies=not allowzero)
+
+
+@rule("Flatten", 1)
+def flatten(b: NodeBuilder, x: Value, *, axis: int = 1) -> Value:
+    return b("as_matrix", x, axis)
+
+
+@rule("Transpose", 1)
+def transpose(b: NodeBuilder, x: Value, *, perm: Sequence[int] | None = None) -> Value:
+    return b("permute", x, perm)
+
+
+@rule("Unsqueeze", 1)
+def unsqueeze_1(b: NodeBuilder, x: Value, *, axes: Sequence[int]) -> Value:
+    return b("expand_dims", x, axes)
+
+
+@rule("Unsqueeze", 13)
+def unsqueeze(b: NodeBuilder, x: Value, axes: Value) -> Value:
+    return b("expand_dims", x, axis=axes)
+
+
+@rule("Squeeze", 1)
+def squeeze_1(b: NodeBuilder, x: Value, *, axes: Sequence[int] = ()) -> Value:
+    return squeeze(b, x, axes)
+
+
+@rule("Squeeze", 13)
+def squeeze(b: NodeBuilder, x: Value, axes: Any = None) -> Value:
+    return b("squeeze", x, axis=None if b.is_empty(axes) else axes)
+
+
+@rule("Concat", 4)
+def concat(b: NodeBuilder, *inputs: Value, axis: int) -> Value:
+    return b("concat", *inputs, axis=axis)
+
+
+@rule("Split", 2)
+def split_2(b: NodeBuilder, x: Value, *, axis: int = 0, split: Sequence[int] | None = None) -> Sequence[Value]:
+    return b.several("split", x, b.result_count, axis, sizes=split)
+
+
+@rule("Split", 13)
+def split(
+    b: NodeBuilder, x: Value, sizes: Value | None = None, *, axis: int = 0, num_outputs: int = 0
+) -> Sequence[Value]:
+    return b.several("split", x, num_outputs or b.result_count, axis, sizes=sizes, ragged=bool(num_outputs))
+
+
+@rule("Expand", 8)
+def expand(b: NodeBuilder, x: Value, shape: Value) -> Value:
+    return b("broadcast_to", x, shape, both_ways=True)
+
+
+@rule("Tile", 6)
+def tile(b: NodeBuilder, x: Value, repeats: Value) -> Value:
+    return b("tile", x, repeats)
+
+
+@rule("Slice", 1)
+def slice_1(
+    b: NodeBuilder, x: Value, *, starts: Sequence[int], ends: Sequence[int], axes: Sequence[int] | None = None
+) -> Value:
+    return b("slice_axes", x, starts, ends, axes)
+
+
+@rule("Slice", 10)
+def slice_(
+    b: NodeBuilder,
+    x: Value,
+    starts: Value,
+    ends: Value,
+    axes: Value | None = None,
+    steps: Value | None = None,
+) -> Value:
+    return b("slice_axes", x, starts, ends, axes, steps)
+
+
+@rule("Gather", 1)
+def gather(b: NodeBuilder, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    return b("gather", x, indices, axis)
+
+
+@rule("GatherND", 11)
+def gather_nd(b: NodeBuilder, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    return b("gather_nd", x, indices, batch_dims=batch_dims)

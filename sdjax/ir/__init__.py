@@ -1,0 +1,1 @@
+"""The graph as plain data: values, nodes, types and errors. Imports NumPy, never JAX."""

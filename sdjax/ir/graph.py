@@ -1,0 +1,166 @@
+"""Values, nodes, and the graph that names them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from enum import auto
+from typing import Any
+
+from sdjax.ir.enums import Choice
+from sdjax.ir.errors import ArgumentError, GraphError, UnknownNameError, did_you_mean
+from sdjax.ir.origin import Origin
+from sdjax.ir.types import TensorType
+
+
+class VariableType(Choice):
+    """Where a tensor gets its value."""
+
+    VARIABLE = auto()  # stored and trained
+    CONSTANT = auto()  # stored, not trained
+    PLACEHOLDER = auto()  # fed
+    ARRAY = auto()  # computed by an op
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Value:
+    """A tensor in a graph. Values compare by identity, so tables keyed by them survive a rename."""
+
+    name: str
+    kind: VariableType
+    origin: Origin
+    type: TensorType = field(default_factory=TensorType)  # as declared; an op's results are inferred
+    node: Node | None = None
+    inline: bool = False  # a constant that is compiled into the program, not passed to it
+    axis_names: tuple[str | None, ...] = ()  # what an imported file calls its open axes
+
+    @property
+    def stored(self) -> bool:
+        return self.kind in (VariableType.VARIABLE, VariableType.CONSTANT)
+
+    def __repr__(self) -> str:
+        return f"<{self.kind} {self.name!r}>"
+
+
+@dataclass(eq=False, slots=True, frozen=True, repr=False)
+class Node:
+    """One use of an op. Nodes never change, so compiled programs may keep them."""
+
+    op: str
+    inputs: tuple[Value, ...]
+    params: tuple[str, ...]  # for each input, the parameter of the op that takes it
+    attrs: Mapping[str, Any]
+    outputs: tuple[Value, ...]
+    origin: Origin
+
+    def __repr__(self) -> str:
+        return f"{self.op} {self.outputs[0].name!r}"
+
+
+class Graph:
+    """Named values and the nodes that compute them, in an order in which they can run."""
+
+    def __init__(self) -> None:
+        self.values: list[Value] = []
+        self.nodes: list[Node] = []
+        self.outputs: list[Value] = []  # as declared; empty means "whatever nothing consumes"
+        self.losses: list[Value] = []
+        self.arrays: dict[Value, Any] = {}  # stored values: NumPy arrays, or JAX arrays once they have run
+        self.inferred: dict[Value, TensorType] = {}
+        self.revision = 0  # counts edits; appending is none, since it changes no existing result
+        self.reserved: set[str] = set()  # names that an importer has yet to give
+        self._by_name: dict[str, Value] = {}
+        self._suffixes: dict[str, int] = {}
+
+    def get(self, name: str) -> Value | None:
+        return self._by_name.get(name)
+
+    def __getitem__(self, name: str) -> Value:
+        if (value := self._by_name.get(name)) is None:
+            raise UnknownNameError(f"the graph has nothing named {name!r}.{did_you_mean(name, self._by_name)}")
+        return value
+
+    def of_kind(self, kind: VariableType) -> list[Value]:
+        return [value for value in self.values if value.kind is kind]
+
+    def unconsumed(self) -> list[Value]:
+        """The results that no node reads."""
+        consumed = {value for node in self.nodes for value in node.inputs}
+        return [value for node in self.nodes for value in node.outputs if value not in consumed]
+
+    def unique_name(self, stem: str) -> str:
+        """`stem`, or the first free name of `stem_1`, `stem_2`, ..."""
+        suffix = self._suffixes.get(stem, 0)
+        while (name := f"{stem}_{suffix}" if suffix else stem) in self._by_name or name in self.reserved:
+            suffix += 1
+        self._suffixes[stem] = suffix
+        return name
+
+    def add_value(self, value: Value, array: Any = None) -> Value:
+        self._check_free(value.name)
+        self._by_name[value.name] = value
+        self.values.append(value)
+        if array is not None:
+            self.arrays[value] = array
+        return value
+
+    def add_node(self, node: Node) -> None:
+        for value in node.outputs:
+            value.node = node
+            self.add_value(value)
+        self.nodes.append(node)
+
+    def rename(self, value: Value, name: str) -> None:
+        if name != value.name:
+            self._check_free(name)
+            del self._by_name[value.name]
+            value.name = name
+            self._by_name[name] = value
+
+    def edited(self) -> None:
+        """Note a change to existing values or nodes, which outdates what was inferred or compiled."""
+        self.revision += 1
+        self.inferred.clear()
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Take back everything that the block appended if it raises."""
+        values, nodes = len(self.values), len(self.nodes)
+        try:
+            yield
+        except BaseException:
+            dropped = set(self.values[values:])
+            for value in dropped:
+                del self._by_name[value.name]
+                self.arrays.pop(value, None)
+                self.inferred.pop(value, None)
+            del self.values[values:], self.nodes[nodes:]
+            self.losses = [value for value in self.losses if value not in dropped]
+            self._suffixes.clear()
+            raise
+
+    def _check_free(self, name: str) -> None:
+        if not isinstance(name, str) or not name:
+            raise ArgumentError(f"a name must be a non-empty string, not {name!r}.")
+        if (other := self._by_name.get(name)) is not None:
+            raise GraphError(
+                f"the name {name!r} is taken. Choose another, use sd[{name!r}], or start a new SameDiff.\n"
+                f"  the first was {other.origin}"
+            )
+
+
+def ancestors(values: Iterable[Value], known: Mapping[Value, object] | None = None) -> list[Node]:
+    """The nodes that compute `values`, each after those it reads, going no further back than `known`."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack: list[Value | Node] = [*reversed(list(values))]
+    while stack:
+        item = stack.pop()
+        if isinstance(item, Node):
+            order.append(item)
+        elif item.node is not None and item.node not in seen and not (known and item in known):
+            seen.add(item.node)
+            stack.append(item.node)
+            stack.extend(reversed(item.node.inputs))
+    return order

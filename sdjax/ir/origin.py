@@ -1,0 +1,41 @@
+"""Where a node came from, for error messages."""
+
+import linecache
+import os
+import sys
+from typing import NamedTuple, TypeAlias
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class SourceLine(NamedTuple):
+    """The line of the user's program that built a node."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        text = linecache.getline(self.file, self.line).strip()
+        return f"built at {os.path.basename(self.file)}:{self.line}" + (f":  {text}" if text else "")
+
+
+class ForeignNode(NamedTuple):
+    """The part of an imported file that a node stands for."""
+
+    format: str
+    op: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"imported from {self.format} {self.op} {self.name!r}"
+
+
+Origin: TypeAlias = SourceLine | ForeignNode
+
+
+def caller() -> SourceLine:
+    """The innermost line on the call stack that is not sdjax's own."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return SourceLine(frame.f_code.co_filename, frame.f_lineno)

@@ -1,0 +1,64 @@
+"""What is known of a tensor before it is computed."""
+
+import operator
+from collections.abc import Iterable
+from typing import NamedTuple, TypeAlias
+
+from sdjax.ir.dtypes import DType
+from sdjax.ir.errors import ShapeError
+
+Shape: TypeAlias = tuple[int | None, ...]
+Entries: TypeAlias = tuple[int | float | complex | None, ...]
+
+MAX_RANK = 64  # NumPy's limit
+SMALL = 64  # tensors of up to this many elements may be shapes, so inference follows their entries
+
+
+class TensorType(NamedTuple):
+    """A dtype and a shape. None stands for "unknown", also for a single size."""
+
+    dtype: DType | None = None
+    shape: Shape | None = None
+    entries: Entries | None = None  # a small tensor's elements, flat, as far as they are known
+    weak: bool = False  # a Python number or list, which takes the dtype of the operands beside it
+
+    def admits(self, shape: tuple[int, ...]) -> bool:
+        """Whether an array of this shape can have this type."""
+        if self.shape is None:
+            return True
+        if len(shape) != len(self.shape):
+            return False
+        for size, declared in zip(shape, self.shape, strict=True):
+            if size != declared and declared is not None:
+                return False
+        return True
+
+    @property
+    def size(self) -> int | None:
+        """The number of elements, if every size is known."""
+        if self.shape is None:
+            return None
+        total = 1
+        for size in self.shape:
+            if size is None:
+                return None
+            total *= size
+        return total
+
+
+def as_shape(spec: int | Iterable[int | None]) -> Shape:
+    """A shape as users write it, with None or -1 for an open size."""
+    try:
+        sizes = list(spec) if isinstance(spec, Iterable) else [spec]
+        shape = tuple(None if size is None or size == -1 else operator.index(size) for size in sizes)
+    except (TypeError, ValueError):
+        raise ShapeError(f"{spec!r} is not a shape: give whole numbers, and None for an open size.") from None
+    if any(size is not None and size < 0 for size in shape):
+        raise ShapeError(f"the shape {spec!r} has a negative size; only -1 or None marks an open one.")
+    if len(shape) > MAX_RANK:
+        raise ShapeError(f"a shape has at most {MAX_RANK} axes, not {len(shape)}.")
+    return shape
+
+
+def show_shape(shape: Shape | None) -> str:
+    return "(any shape)" if shape is None else str(tuple(shape))

@@ -1,0 +1,4 @@
+"""From a graph to a jitted function.
+
+`plan` decides what runs where, `evaluate` traces it, and `runtime` compiles and caches the result.
+"""

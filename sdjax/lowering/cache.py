@@ -1,0 +1,84 @@
+"""A bounded store of compiled programs."""
+
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+from sdjax.ir.errors import RecompileWarning, listing
+from sdjax.ir.graph import Value
+from sdjax.ir.origin import caller
+from sdjax.lowering.plan import Plan
+
+_T = TypeVar("_T")
+_Signature = tuple[Hashable, ...]
+
+CAPACITY = 64
+WARN_AFTER = 16
+
+
+class BoundedCache:
+    """Keeps the entries that were used last."""
+
+    def __init__(self, capacity: int = CAPACITY) -> None:
+        self.capacity = capacity
+        self.entries: OrderedDict[Hashable, Any] = OrderedDict()
+
+    def get(self, key: Hashable, make: Callable[[], _T]) -> _T:
+        if (entry := self.entries.get(key)) is not None:
+            self.entries.move_to_end(key)
+            return entry
+        self.entries[key] = entry = make()
+        while len(self.entries) > self.capacity:
+            self.entries.popitem(last=False)
+        return entry
+
+
+class Executables(BoundedCache):
+    """Jitted functions, one for each plan, purpose and signature.
+
+    Each has a `jax.jit` of its own, because JAX frees an executable only with the function that owns it.
+    """
+
+    def __init__(self, capacity: int = CAPACITY) -> None:
+        super().__init__(capacity)
+        self._history: WeakKeyDictionary[Plan, dict[Hashable, list[_Signature]]] = WeakKeyDictionary()
+
+    def find(
+        self,
+        plan: Plan,
+        purpose: Hashable,
+        feeds: Mapping[Value, Any],
+        fixed: Mapping[Value, Any],
+        make: Callable[[], _T],
+    ) -> _T:
+        """The entry for these feeds' shapes and these fixed values, made now if there is none."""
+        signature = (
+            *[feeds[value].shape for value in plan.feeds],
+            *[(fixed[value].shape, fixed[value].tobytes()) for value in plan.fixed],
+        )
+
+        def make_and_count() -> _T:
+            self._count(plan, purpose, signature)
+            return make()
+
+        return self.get((plan, purpose, signature), make_and_count)
+
+    def _count(self, plan: Plan, purpose: Hashable, signature: _Signature) -> None:
+        seen = self._history.setdefault(plan, {}).setdefault(purpose, [])
+        if len(seen) == WARN_AFTER:
+            return
+        seen.append(signature)
+        if len(seen) == WARN_AFTER:
+            columns = zip((*plan.feeds, *plan.fixed), zip(*seen, strict=True), strict=True)
+            changing = {value.name: None for value, column in columns if len(set(column)) > 1}
+            if changing:
+                file, line = caller()
+                warnings.warn_explicit(
+                    f"this graph has been compiled {WARN_AFTER} times because {listing(changing)} kept changing. "
+                    "Each new shape compiles again; padding the feeds to a few sizes avoids that.",
+                    RecompileWarning,
+                    file,
+                    line,
+                )

@@ -1,0 +1,53 @@
+"""Range checks on indices, which XLA would otherwise clamp or fill in silence."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sdjax.ir.errors import OutOfRangeError
+from sdjax.ir.graph import Node, Value
+from sdjax.ops.context import Requirement
+from sdjax.ops.problems import Problem
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Check:
+    """A requirement as it leaves a traced program: a pytree, so that `jit` and `grad` can return it.
+
+    Where the indices are a feed as it was fed, the host checks that feed and the device does nothing.
+    """
+
+    extremes: Any  # the least and greatest of computed indices; None for a feed
+    feed: Value | None = field(metadata={"static": True})
+    node: Node = field(metadata={"static": True})
+    bounds: tuple[int, int, str] = field(metadata={"static": True})  # low, high, complaint
+
+    @staticmethod
+    def of(requirement: Requirement, node: Node, feed: Value | None) -> "Check":
+        values = requirement.values
+        extremes = jnp.stack([values.min(), values.max()]) if feed is None else None
+        return Check(extremes, feed, node, requirement[1:])
+
+    def holds(self) -> jax.Array:
+        """On the device, for computed indices."""
+        low, high, _ = self.bounds
+        limits = jnp.iinfo(self.extremes.dtype)  # a bound beyond the dtype would wrap around
+        return (self.extremes[0] >= max(low, limits.min)) & (self.extremes[1] <= min(high - 1, limits.max))
+
+
+def verify(checks: Iterable[Check], feeds: Mapping[Value, Any]) -> None:
+    """Raise for the first check that fails. Values that are still being traced cannot be checked."""
+    for check in checks:
+        values = check.extremes if check.feed is None else feeds[check.feed]
+        if isinstance(values, jax.core.Tracer):
+            continue
+        try:
+            Requirement(np.asarray(values), *check.bounds).check()
+        except Problem as problem:
+            source = "" if check.feed is None else f" It was fed as {check.feed.name!r}."
+            raise OutOfRangeError(f"{check.node!r} {problem.text}.{source}\n  {check.node.origin}") from None

@@ -1,0 +1,110 @@
+"""A graph as a pure JAX function, which follows its caller's 64-bit setting."""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from sdjax.ir.errors import ArgumentError, DTypeError, FeedError, did_you_mean, listing
+from sdjax.ir.graph import Value, VariableType
+from sdjax.lowering.cache import Executables
+from sdjax.lowering.checks import verify
+from sdjax.lowering.feeds import prepare, prepare_feeds, unknown_feed
+from sdjax.lowering.plan import Plan
+from sdjax.lowering.runtime import Inputs, Runtime, program, specialise
+
+_WIDE = (np.dtype(np.float64), np.dtype(np.complex128))
+
+
+class GraphFunction:
+    """`fn(params, feeds) -> {name: jax.Array}`, for a graph as it stood when this was made."""
+
+    def __init__(
+        self, runtime: Runtime, outputs: Mapping[str, Value], narrow: bool, name_of: Callable[[Any], str]
+    ) -> None:
+        graph = runtime.graph
+        self.__name__ = "graph_function"  # JAX's transformations name their results by it
+        self._names, self._name_of, self._narrow = list(outputs), name_of, narrow
+        self._plan = runtime.plan(tuple(outputs.values()))
+        self._precision, self._device = runtime.precision, runtime.device
+        self._placeholders = {value.name: value for value in graph.of_kind(VariableType.PLACEHOLDER)}
+        self._variables = {value.name: value for value in graph.of_kind(VariableType.VARIABLE)}
+        weights = {value: None for plan in (self._plan, *self._plan.stages) for value in plan.weights}
+        self._needed = {name: value for name, value in self._variables.items() if value in weights}
+        self._constants = {v: runtime.read(v) for v in weights if v.kind is VariableType.CONSTANT}
+        self._placed_constants: dict[bool, dict[Value, jax.Array]] = {}
+        self._wide = _first_wide(self._plan)
+        self._executables, self._lock = Executables(runtime.executables.capacity), threading.Lock()
+        self._refuse_silent_narrowing()
+
+    def initial_params(self, runtime: Runtime) -> dict[str, jax.Array]:
+        """Copies of the variables, which the caller may donate and which `fit` will not."""
+        return {name: self._place(value, runtime.read(value)) for name, value in self._variables.items()}
+
+    def __call__(self, params: Mapping[str, Any], feeds: Mapping[Any, Any] | None = None) -> dict[str, jax.Array]:
+        self._refuse_silent_narrowing()
+        x64 = jax.config.jax_enable_x64
+        if x64 not in self._placed_constants:
+            self._placed_constants[x64] = {v: self._place(v, array) for v, array in self._constants.items()}
+        weights = self._placed_constants[x64] | self._read_params(params)
+
+        def run(plan: Plan, inputs: Inputs) -> Sequence[jax.Array]:
+            with self._lock:
+                jitted = self._executables.find(
+                    plan, x64, *inputs, lambda: jax.jit(program(plan, inputs.fixed, self._precision))
+                )
+            results, checks = jitted([weights[v] for v in plan.weights], [inputs.feeds[v] for v in plan.feeds])
+            verify(checks, inputs.feeds)
+            return results
+
+        arrays = prepare_feeds(self._plan.placeholders, self._read_feeds(feeds), narrow=True)
+        return dict(zip(self._names, run(self._plan, specialise(self._plan, arrays, run)), strict=True))
+
+    def _read_params(self, params: Mapping[str, Any]) -> dict[Value, Any]:
+        if not isinstance(params, Mapping):
+            raise ArgumentError(f"params must be a dict of variables by name, not a {type(params).__name__}.")
+        for name in params:
+            if name not in self._variables:
+                hint = did_you_mean(str(name), self._variables) or " The call is fn(params, feeds)."
+                raise FeedError(f"params has {name!r}, which is no variable of this function.{hint}")
+        if missing := [name for name in self._needed if name not in params]:
+            raise FeedError(f"params lacks {listing(missing)}.")
+        return {v: prepare(v, v.type, params[name], "the parameter", narrow=True) for name, v in self._needed.items()}
+
+    def _read_feeds(self, feeds: Mapping[Any, Any] | None) -> dict[Value, Any]:
+        if not isinstance(feeds, Mapping | None):
+            raise FeedError(f"feeds must be a dict by placeholder name, not a {type(feeds).__name__}.")
+        fed = {}
+        for key, data in (feeds or {}).items():
+            if (name := self._name_of(key)) not in self._placeholders:
+                raise unknown_feed(name, self._placeholders)
+            fed[self._placeholders[name]] = data
+        return fed
+
+    def _place(self, value: Value, array: Any) -> jax.Array:
+        with jax.ensure_compile_time_eval():  # so that no tracer is kept if the first call is traced
+            return jax.device_put(prepare(value, value.type, array, "the stored value", narrow=True), self._device)
+
+    def _refuse_silent_narrowing(self) -> None:
+        if self._wide is not None and not self._narrow and not jax.config.jax_enable_x64:
+            raise DTypeError(
+                f"{self._wide.name!r} is float64, but JAX's 64-bit types are off, so this function would compute "
+                "in float32. Make and call it under `with jax.enable_x64(True):`, or accept float32 with "
+                f"as_function(narrow=True).\n  {self._wide.origin}"
+            )
+
+
+def _first_wide(plan: Plan) -> Value | None:
+    """A value that was declared as 64-bit floats. What only promotion widens follows the caller's setting."""
+    for each in (plan, *plan.stages):
+        on_device = [step for step in each.steps if not step.on_host]
+        read = [v for step in on_device for v, known in zip(step.node.inputs, step.from_host, strict=True) if not known]
+        for value in (*read, *each.outputs):
+            if value.type.dtype is not None and value.type.dtype in _WIDE and not value.type.weak:
+                return value
+        for node, _, _ in on_device:
+            if any(isinstance(attr, np.dtype) and attr in _WIDE for attr in node.attrs.values()):
+                return node.outputs[0]
+    return None

@@ -1,0 +1,36 @@
+"""The options that say where and how exactly a graph runs."""
+
+from typing import Any
+
+import jax
+
+from sdjax.ir.errors import ArgumentError, listing
+
+_PRECISIONS = ("default", "high", "highest")
+
+
+def read_precision(precision: object) -> str | None:
+    """The name of a precision of matrix products, or None for JAX's own setting."""
+    name = precision.name if isinstance(precision, jax.lax.Precision) else precision
+    if name is None or (isinstance(name, str) and (name := name.lower()) in _PRECISIONS):
+        return name
+    raise ArgumentError(f"precision must be None or one of {listing(_PRECISIONS)}, not {precision!r}.")
+
+
+def read_device(device: object) -> Any:
+    """The device for a name such as "cpu" or "gpu:1". None and JAX's own devices stand for themselves."""
+    if device is None or isinstance(device, jax.Device):
+        return device
+    platform, _, index = str(device).lower().partition(":")
+    try:
+        if platform and (not index or index.isdecimal()):
+            return jax.local_devices(backend=platform)[int(index or 0)]
+    except (RuntimeError, IndexError):
+        pass
+    present = {*jax.local_devices(), *jax.local_devices(backend="cpu")}
+    names = sorted(f"{each.platform}:{each.id}" for each in present)
+    raise ArgumentError(f"JAX has no device {device!r} here. It has {listing(names)}.")
+
+
+def default_device() -> Any:
+    return read_device(jax.config.jax_default_device) or jax.local_devices()[0]

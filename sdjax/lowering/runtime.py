@@ -1,0 +1,168 @@
+"""Running a graph: its weights on the device, its plans, and its executables."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from sdjax.ir.dtypes import HostArray
+from sdjax.ir.errors import FeedError
+from sdjax.ir.graph import Graph, Value, VariableType
+from sdjax.lowering.cache import BoundedCache, Executables
+from sdjax.lowering.checks import Check, verify
+from sdjax.lowering.evaluate import evaluate
+from sdjax.lowering.feeds import prepare, prepare_feeds
+from sdjax.lowering.options import default_device
+from sdjax.lowering.plan import Plan, make_plan
+
+Arrays = dict[Value, Any]
+
+
+class Inputs(NamedTuple):
+    """The feeds of one run, and the values that its program is specialised to."""
+
+    feeds: Arrays
+    fixed: Arrays
+
+
+def program(plan: Plan, fixed: Arrays, precision: str | None) -> Callable[..., tuple[list[Any], list[Check]]]:
+    """The plan as a function of lists of its weights and its feeds, ready for `jit` or `grad`."""
+
+    def forward(weights: Sequence[Any], feeds: Sequence[Any], nudges: Arrays | None = None) -> Any:
+        arguments = dict(zip((*plan.weights, *plan.feeds), (*weights, *feeds), strict=True))
+        return evaluate(plan, arguments, fixed, precision, nudges)
+
+    return forward
+
+
+def specialise(plan: Plan, feeds: Arrays, run: Callable[[Plan, Inputs], Sequence[Any]]) -> Inputs:
+    """The inputs of `plan`, with what it needs on the host read from the feeds or measured by its stages."""
+    inputs = Inputs(feeds, {})
+    for stage in (*plan.stages, plan) if plan.fixed or plan.stages else ():
+        inputs.fixed.update({value: _known(value, feeds[value]) for value in stage.fixed if value in feeds})
+        if stage is not plan:
+            measured = zip(stage.outputs, run(stage, inputs), strict=True)
+            inputs.fixed.update({value: _known(value, result) for value, result in measured})
+    return inputs
+
+
+def _known(value: Value, array: Any) -> HostArray:
+    if isinstance(array, jax.core.Tracer):
+        raise FeedError(
+            f"the value of {value.name!r} decides a shape, so it must be known before the graph is compiled, "
+            "but your own jit, vmap or scan is tracing it. Close over it as a NumPy array, give the op a "
+            f"fixed size, or call the function outside the transformation.\n  {value.origin}"
+        )
+    return np.array(array)
+
+
+class Runtime:
+    """Runs one graph in its own dtypes, under a 64-bit scope that ends before the caller sees a result."""
+
+    def __init__(self, graph: Graph, device: Any = None, precision: str | None = None) -> None:
+        self.graph = graph
+        self.device, self.precision = device, precision
+        self.executables = Executables()
+        # Held from reading the weights until their run is dispatched: a training step donates them.
+        self.lock = threading.RLock()
+        self._plans = BoundedCache()
+        self._revision = graph.revision
+        self._placed_on = device
+
+    def output(self, outputs: tuple[Value, ...], fed: Mapping[Value, Any]) -> list[HostArray]:
+        """The values of `outputs`, as NumPy arrays that belong to the caller."""
+        plan = self.plan(outputs)
+        return [np.asarray(result).copy() for result in self.run(plan, self.inputs(plan, fed))]
+
+    def plan(self, outputs: tuple[Value, ...]) -> Plan:
+        with self.lock:
+            if self._revision != self.graph.revision:
+                self.forget()
+            return self._plans.get(outputs, lambda: make_plan(self.graph, outputs))
+
+    def inputs(self, plan: Plan, fed: Mapping[Value, Any]) -> Inputs:
+        feeds = prepare_feeds(plan.placeholders, fed)
+        for value, array in feeds.items():
+            if type(array) is not np.ndarray:
+                feeds[value] = self._reachable(value, array)
+        return specialise(plan, feeds, self.run)
+
+    def run(self, plan: Plan, inputs: Inputs) -> list[jax.Array]:
+        """The plan's outputs, from one XLA executable."""
+        return self.execute(plan, inputs, "output", lambda: program(plan, inputs.fixed, self.precision))
+
+    def execute(self, plan: Plan, inputs: Inputs, purpose: Any, make: Callable[[], Any], *more: Any) -> Any:
+        """Jit what `make` returns, unless that was done before, and call it as `program` is called."""
+        with self.lock, self.scope(plan):
+            jitted = self.executables.find(plan, purpose, *inputs, lambda: jax.jit(make()))
+            results, checks = jitted(self.weights(plan.weights), [inputs.feeds[v] for v in plan.feeds], *more)
+        verify(checks, inputs.feeds)
+        return results
+
+    def scope(self, plan: Plan) -> AbstractContextManager[Any]:
+        """What `plan` is traced and called under. A program runs where its weights are, if it has any."""
+        return jax.enable_x64(True) if plan.weights or self.device is None else self._weightless_scope()
+
+    @contextmanager
+    def _weightless_scope(self) -> Iterator[None]:
+        with jax.enable_x64(True), jax.default_device(self.device):
+            yield
+
+    def weights(self, values: Sequence[Value]) -> list[jax.Array]:
+        """Stored values on the device, where each stays from its first use on. Call this with the lock."""
+        arrays = self.graph.arrays
+        found = [arrays[value] for value in values]
+        for position, array in enumerate(found):
+            if type(array) is np.ndarray:
+                found[position] = arrays[values[position]] = self.place(array)
+        return found
+
+    def place(self, arrays: Any) -> Any:
+        """A pytree of arrays on this graph's device."""
+        self._placed_on = self._placed_on or default_device()
+        with jax.ensure_compile_time_eval(), jax.enable_x64(True):
+            return jax.device_put(arrays, self._placed_on)
+
+    def read(self, value: Value) -> HostArray:
+        """A copy of a stored value."""
+        with self.lock:
+            return np.asarray(self.graph.arrays[value]).copy()
+
+    def write(self, value: Value, data: Any) -> None:
+        """Replace a stored value. Only a constant that was compiled into a program makes that compile again."""
+        array = _known(value, prepare(value, value.type, data, "the new value"))
+        with self.lock:
+            self.graph.arrays[value] = array
+            if value.kind is VariableType.CONSTANT:
+                self.graph.inferred.clear()
+                plans = [each for plan in self._plans.entries.values() for each in (plan, *plan.stages)]
+                if any(value in plan.baked for plan in plans):
+                    self.graph.edited()
+                value.inline = value.type.weak  # once edited, a scalar is passed like any other weight
+
+    def configure(self, device: Any, precision: str | None) -> None:
+        with self.lock:
+            if device != self.device:
+                self.graph.arrays = {value: np.array(array) for value, array in self.graph.arrays.items()}
+                self._placed_on = device
+            self.device, self.precision = device, precision
+            self.graph.edited()
+
+    def forget(self) -> None:
+        """Drop every plan and executable."""
+        self._plans.entries.clear()
+        self.executables.entries.clear()
+        self._revision = self.graph.revision
+
+    def _reachable(self, value: Value, array: jax.Array) -> Any:
+        """A JAX feed in a form that shares the executable of NumPy feeds where that is free."""
+        if isinstance(array, jax.core.Tracer):
+            raise FeedError(
+                f"the feed for {value.name!r} is being traced by jit, grad or vmap, but this call returns NumPy "
+                "arrays. Use sd.as_function() inside JAX transformations."
+            )
+        on_cpu = all(device.platform == "cpu" for device in array.devices())
+        return np.asarray(array) if on_cpu else self.place(array)

@@ -1,0 +1,80 @@
+"""Running one op's rule on arrays: tracers, abstract arrays or, for shape arithmetic, NumPy's."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from sdjax.ir.errors import ArgumentError, SdjaxError
+from sdjax.ops.context import Context, available, current
+from sdjax.ops.problems import Problem, shape_problem
+from sdjax.ops.promotion import promote
+from sdjax.ops.registry import Op
+
+
+def apply(
+    op: Op, params: Sequence[str], attrs: Mapping[str, Any], operands: Sequence[Any], context: Context
+) -> tuple[Any, ...]:
+    """The op's results for `operands`, each of which goes to the parameter named in `params`.
+
+    Raises:
+        Problem: The op cannot take these operands. Its subjects are positions in `operands`.
+    """
+    if context.on_host and not op.host:
+        with jax.ensure_compile_time_eval(), jax.enable_x64(True):
+            return _fold_through_jax(op, params, attrs, operands)
+    token = current.set(context)
+    try:
+        operands = promote([op.params[name].operand for name in params], operands)
+        args, kwargs = _arguments(op, params, attrs, operands)
+        with np.errstate(all="ignore"):  # the host gives inf and NaN as quietly as the device
+            results = op.rule(*args, **kwargs)
+    except Problem as problem:
+        raise problem.about(operands) from None
+    except SdjaxError:
+        raise
+    except (TypeError, ValueError, IndexError, OverflowError, ZeroDivisionError) as error:
+        slots = " and ".join(["{}"] * len(operands)) or "its attributes"
+        raise shape_problem(f"cannot run on {slots}: {error}", *range(len(operands))) from error
+    finally:
+        current.reset(token)
+    results = (results,) if op.results == 1 else tuple(results)
+    return tuple(map(np.asarray, results)) if context.on_host else results
+
+
+def _arguments(
+    op: Op, params: Sequence[str], attrs: Mapping[str, Any], operands: Sequence[Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    given: dict[str, list[Any]] = {}
+    for name, operand in zip(params, operands, strict=True):
+        given.setdefault(name, []).append(operand)
+    args, kwargs = [], {}
+    for name, param in op.params.items():
+        if param.variadic:
+            args += given.get(name, [])
+            continue
+        argument = given[name][0] if name in given else attrs.get(name)
+        if param.static and name in given:
+            try:
+                argument = param.read(argument)
+            except (TypeError, ValueError) as error:
+                raise Problem(ArgumentError, f"cannot use {{}} as {name}: {error}", params.index(name)) from None
+        if isinstance(argument, np.dtype):
+            argument = available(argument)
+        if param.keyword_only:
+            kwargs[name] = argument
+        else:
+            args.append(argument)
+    return args, kwargs
+
+
+def _fold_through_jax(
+    op: Op, params: Sequence[str], attrs: Mapping[str, Any], operands: Sequence[Any]
+) -> tuple[Any, ...]:
+    """The slow way to a known value, for the rare op in shape arithmetic that NumPy cannot run."""
+    context = Context()
+    results = apply(op, params, attrs, operands, context)
+    for requirement in context.requirements:
+        requirement._replace(values=np.asarray(requirement.values)).check()
+    return tuple(map(np.asarray, results))

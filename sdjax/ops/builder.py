@@ -1,0 +1,167 @@
+"""Appending to a graph: what the API and the importers have in common."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+from sdjax.ir.dtypes import INT64, HostArray, as_array, as_dtype
+from sdjax.ir.errors import ArgumentError, DTypeError, SdjaxError, did_you_mean
+from sdjax.ir.graph import Graph, Node, Value, VariableType
+from sdjax.ir.origin import Origin
+from sdjax.ir.types import TensorType
+from sdjax.ops.registry import OPS, Op
+from sdjax.ops.signature import REQUIRED, Param
+
+
+class Builder:
+    """Names new values, and turns the arguments of a call into a node. It checks no shapes."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.prefix = ""
+
+    @contextmanager
+    def scope(self, name: str) -> Iterator[str]:
+        """Put `name/` before the names that are made in the block."""
+        if not isinstance(name, str) or not name.strip("/"):
+            raise ArgumentError(f"a name scope needs a non-empty string, not {name!r}.")
+        outer, self.prefix = self.prefix, f"{self.prefix}{name.rstrip('/')}/"
+        try:
+            yield self.prefix[:-1]
+        finally:
+            self.prefix = outer
+
+    def name(self, name: str | None, stem: str = "sd_var") -> str:
+        """`name` within the open scopes, or a free name made from `stem`."""
+        if name is None:
+            return self.graph.unique_name(self.prefix + stem)
+        if not isinstance(name, str) or not name:
+            raise ArgumentError(f"a name must be a non-empty string, not {name!r}.")
+        return name if name.startswith(self.prefix) else self.prefix + name
+
+    def stored(self, name: str, kind: VariableType, array: HostArray, origin: Origin, *, inline: bool = False) -> Value:
+        """A variable or constant. The graph takes `array` as its own."""
+        declared = TensorType(as_dtype(array.dtype), array.shape)
+        return self.graph.add_value(Value(name, kind, origin, declared, inline=inline), array)
+
+    def literal(self, data: Any, origin: Origin) -> Value:
+        """A constant for an operand that was given as a number, a list or an array."""
+        array = as_array(data)
+        weak = is_untyped(data)
+        array = array.astype(INT64 if weak and array.size == 0 else as_dtype(array.dtype))
+        name = self.name(None, "literal")
+        value = self.stored(name, VariableType.CONSTANT, array, origin, inline=weak or array.size == 1)
+        value.type = value.type._replace(weak=weak)
+        return value
+
+    def node(
+        self,
+        op: Op,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        origin: Origin,
+        name: str | Sequence[str] | None = None,
+    ) -> Node:
+        """A node that calls `op`. Operands are `Value`s or data; `name` is one name, or one per result."""
+        inputs: list[Value] = []
+        params: list[str] = []
+        attrs: dict[str, Any] = {}
+        for param, argument in _bind(op, args, kwargs, origin):
+            try:
+                if param.operand is None and not (param.static and holds_values(argument)):
+                    attrs[param.name] = _attribute(param, argument)
+                elif argument is not None or param.default is not None:
+                    for item in argument if param.variadic else (argument,):
+                        inputs.append(self.operand(item, origin))
+                        params.append(param.name)
+            except (TypeError, ValueError) as error:
+                kind = DTypeError if isinstance(error, DTypeError) else ArgumentError
+                _refuse(op, f"cannot take this {param.name}: {error}", origin, kind)
+        names = self._result_names(op, op.count_results(attrs), name, origin)
+        outputs = tuple(Value(each, VariableType.ARRAY, origin) for each in names)
+        node = Node(op.name, tuple(inputs), tuple(params), attrs, outputs, origin)
+        self.graph.add_node(node)
+        return node
+
+    def call(self, op: str, origin: Origin, /, *args: Any, **kwargs: Any) -> Value:
+        """The one result of a new, unnamed node."""
+        return self.node(OPS[op], args, kwargs, origin).outputs[0]
+
+    def operand(self, argument: Any, origin: Origin) -> Value:
+        """The value for an argument that is a `Value`, data, or a list of both."""
+        if isinstance(argument, Value):
+            return argument
+        if holds_values(argument):  # such as the shape [n, -1]
+            return self.call("stack", origin, *argument, axis=0)
+        try:
+            return self.literal(argument, origin)
+        except DTypeError as error:
+            raise DTypeError(f"it {error}") from None
+
+    def _result_names(self, op: Op, count: int, name: str | Sequence[str] | None, origin: Origin) -> list[str]:
+        if count < 1:
+            _refuse(op, f"must have at least one result, not {count}", origin)
+        if not isinstance(name, list | tuple):
+            first = self.name(name, op.name)  # type: ignore[arg-type]
+            return [first, *(self.graph.unique_name(f"{first}:{position}") for position in range(1, count))]
+        if len(name) != count:
+            _refuse(op, f"has {count} results, but was given {len(name)} names", origin)
+        return [self.name(each) for each in name]
+
+
+def holds_values(argument: Any) -> bool:
+    """Whether `argument` is a `Value`, or a list with one in it."""
+    if isinstance(argument, list | tuple):
+        return any(map(holds_values, argument))
+    return isinstance(argument, Value)
+
+
+def is_untyped(data: Any) -> bool:
+    """Whether `data` is made of Python numbers, which declare no dtype.
+
+    `np.float64` scalars count among them, so that `x / np.sqrt(64)` keeps the dtype of `x`.
+    """
+    if isinstance(data, list | tuple):
+        return all(map(is_untyped, data))
+    return isinstance(data, int | float | complex | range)
+
+
+def _attribute(param: Param, argument: Any) -> Any:
+    if holds_values(argument):
+        raise TypeError("it must be a Python value, not a variable")
+    return param.read(argument)
+
+
+def _bind(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], origin: Origin) -> Iterator[tuple[Param, Any]]:
+    """Each parameter with its argument, as Python would match them."""
+    for key in kwargs:
+        if key not in op.params or op.params[key].variadic:
+            hint = did_you_mean(key, op.params) or f" It takes {', '.join(op.params)}."
+            _refuse(op, f"has no parameter {key!r}.{hint}", origin)
+    taken = 0
+    for param in op.params.values():
+        if param.variadic:
+            rest = args[taken:]
+            taken = len(args)
+            yield param, rest[0] if len(rest) == 1 and isinstance(rest[0], list | tuple) else rest
+        elif taken < len(args) and not param.keyword_only:
+            if param.name in kwargs:
+                _refuse(op, f"got {param.name} twice", origin)
+            if param.name == "axis" and isinstance(args[taken], Value):
+                # sd.max(x, y) could be meant element-wise.
+                _refuse(op, "takes a variable as its axis only by keyword: axis=...", origin)
+            taken += 1
+            yield param, args[taken - 1]
+        elif (argument := kwargs.get(param.name, param.default)) is REQUIRED:
+            _refuse(op, f"needs {param.name}{'=' if param.keyword_only else ''}", origin)
+        else:
+            yield param, argument
+    if taken < len(args):
+        keywords = ", ".join(f"{param.name}=" for param in op.params.values() if param.keyword_only)
+        hint = f"; {keywords} go by keyword" if keywords else ""
+        _refuse(op, f"takes {taken} positional arguments, not {len(args)}{hint}", origin)
+
+
+def _refuse(op: Op, text: str, origin: Origin, kind: type[SdjaxError] = ArgumentError) -> NoReturn:
+    end = "" if text.endswith((".", "?")) else "."
+    raise kind(f"{op.name} {text}{end}\n  {origin}") from None

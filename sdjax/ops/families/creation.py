@@ -1,0 +1,81 @@
+"""Ops that make a tensor from a description."""
+
+import math
+
+import numpy as np
+
+from sdjax.ir.dtypes import FLOAT32, FLOAT64, DType, convert, kind_of
+from sdjax.ir.errors import ArgumentError, DTypeError
+from sdjax.ops.context import available, index_dtype, xp
+from sdjax.ops.geometry import need_sizes, one_axis
+from sdjax.ops.problems import Problem, dtype_problem
+from sdjax.ops.registry import op
+from sdjax.ops.signature import Array, Index, Ints, Scalar, Shaped, Static
+
+
+def scalar(value: Scalar, dtype: DType) -> Array:
+    """An attribute as a scalar of `dtype`, which must be able to hold it."""
+    try:
+        return xp.asarray(convert(np.asarray(value), dtype))
+    except DTypeError:
+        raise dtype_problem(f"cannot hold {value} in {dtype}") from None
+
+
+@op("sd", host=True)
+def fill(shape: Static[Ints], dtype: DType = FLOAT32, value: Scalar = 0) -> Array:
+    """A tensor in which every element is `value`."""
+    need_sizes(shape)
+    return xp.full(shape, scalar(value, dtype))
+
+
+@op("sd", host=True)
+def zeros_like(x: Shaped, dtype: DType | None = None) -> Array:
+    """Zeros in the shape of x, and by default in its dtype."""
+    return xp.zeros(x.shape, available(x.dtype) if dtype is None else dtype)
+
+
+@op("sd", host=True)
+def ones_like(x: Shaped, dtype: DType | None = None) -> Array:
+    """Ones in the shape of x, and by default in its dtype."""
+    return xp.ones(x.shape, available(x.dtype) if dtype is None else dtype)
+
+
+@op("sd", host=True)
+def range_(start: Static[Scalar], stop: Static[Scalar], step: Static[Scalar] = 1, dtype: DType | None = None) -> Array:
+    """start, start + step, ... short of stop. The dtype defaults to int64 for integers, else float32."""
+    if step == 0 or not all(map(math.isfinite, (start, stop, step))):
+        raise Problem(ArgumentError, f"cannot count from {start} to {stop} in steps of {step}")
+    if all(isinstance(each, int) for each in (start, stop, step)):
+        count, work, default = len(range(int(start), int(stop), int(step))), index_dtype(), index_dtype()
+    else:
+        count, work, default = max(math.ceil((stop - start) / step), 0), available(FLOAT64), FLOAT32
+    dtype = default if dtype is None else dtype
+    if count and kind_of(dtype) in "iu":
+        for end in (start, start + (count - 1) * step):
+            scalar(int(end), dtype)
+    return (scalar(start, work) + xp.arange(count, dtype=work) * scalar(step, work)).astype(dtype)
+
+
+@op(host=True)
+def range_like(start: Static[Scalar], stop: Static[Scalar], step: Static[Scalar], like: Shaped) -> Array:
+    """`range` in the dtype of `like`."""
+    return range_(start, stop, step, available(like.dtype))
+
+
+@op("sd")
+def one_hot(
+    indices: Index,
+    depth: Static[int],
+    axis: int = -1,
+    on: Scalar = 1,
+    off: Scalar = 0,
+    dtype: DType = FLOAT32,
+) -> Array:
+    """`on` at each index along a new axis of size `depth`, and `off` elsewhere.
+
+    An index outside [0, depth) gives `off` throughout, which is how padding is usually marked.
+    """
+    need_sizes([depth])
+    hits = xp.asarray(indices).astype(index_dtype())[..., None] == xp.arange(depth, dtype=index_dtype())
+    hits = xp.moveaxis(hits, -1, one_axis(indices, axis, indices.ndim + 1))
+    return xp.where(hits, scalar(on, dtype), scalar(off, dtype))

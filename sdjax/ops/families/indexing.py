@@ -1,0 +1,142 @@
+"""Picking elements out of a tensor. Negative indices count from the end; others out of range are errors."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from sdjax.ir.dtypes import kind_of
+from sdjax.ir.errors import ArgumentError
+from sdjax.ops.context import current, index_dtype, require, require_range, xp
+from sdjax.ops.geometry import broadcastable, need_rank, one_axis, some_axes
+from sdjax.ops.problems import Problem, dtype_problem, shape_problem
+from sdjax.ops.registry import op
+from sdjax.ops.signature import Array, Index, Ints, Loose, Static, Tensor
+
+# The items of a subscript, in a form that can be hashed and stored. An int stands for itself, None for a
+# new axis, and (start, stop, step) for a slice.
+ELLIPSIS = "..."
+ARRAY = "array"  # the next of the index arrays; if it is a mask, the next of the bounds counts its hits
+BOUND = "bound"  # within a slice: the next of the bounds
+
+
+def checked(indices: Any, size: int) -> Array:
+    """Indices into an axis of `size`, required to be in range, in a dtype wide enough to wrap them in."""
+    require_range(indices, -size, size, f"got the index {{value}} for an axis of size {size}")
+    return indices.astype(index_dtype())
+
+
+def pick(x: Array, key: tuple[Any, ...]) -> Array:
+    """`x[key]`. Where the caller's `jit` lets a bad index through, floats show it as NaN."""
+    return x[key] if current.get().on_host else x.at[key].get(mode="fill")
+
+
+@op("sd", host=True)
+def gather(x: Tensor, indices: Index, axis: Static[int] = 0) -> Array:
+    """The slices of x at `indices` along an axis, which the axes of `indices` replace."""
+    axis = one_axis(x, axis)
+    if x.shape[axis] == 0 and indices.size == 0:
+        return xp.zeros(x.shape[:axis] + indices.shape + x.shape[axis + 1 :], x.dtype)
+    return pick(x, (slice(None),) * axis + (checked(indices, x.shape[axis]),))
+
+
+@op("sd")
+def gather_nd(x: Tensor, indices: Index, *, batch_dims: int = 0) -> Array:
+    """The slices of x whose coordinates the last axis of `indices` holds.
+
+    The first `batch_dims` axes are shared by both, and each batch is indexed on its own.
+    """
+    need_rank(indices, batch_dims + 1)
+    depth, outer = indices.shape[-1], indices.shape[:-1]
+    if batch_dims < 0 or batch_dims + depth > x.ndim:
+        raise shape_problem(f"cannot use {depth} coordinates after {batch_dims} batch axes of {{}}", x)
+    if x.shape[:batch_dims] != outer[:batch_dims]:
+        reason = f"{x.shape[:batch_dims]} != {outer[:batch_dims]}"
+        raise shape_problem(f"needs the same batch axes in {{}} and {{}}: {reason}", x, indices)
+    if batch_dims + depth == 0:
+        return xp.broadcast_to(x, outer + x.shape)
+    batches = [xp.broadcast_to(grid, outer) for grid in xp.indices(outer, sparse=True)[:batch_dims]]
+    coordinates = [checked(indices[..., k], x.shape[batch_dims + k]) for k in range(depth)]
+    return pick(x, (*batches, *coordinates))
+
+
+@op(host=True)
+def slice_axes(
+    x: Tensor,
+    starts: Static[Ints],
+    ends: Static[Ints],
+    axes: Static[Ints | None] = None,
+    steps: Static[Ints | None] = None,
+) -> Array:
+    """A slice along each of some axes. Unlike Python's, a backward slice that starts before the first
+    element starts at it.
+    """
+    axes = some_axes(x, tuple(range(len(starts))) if axes is None else axes)
+    steps = (1,) * len(starts) if steps is None else steps
+    if not len(starts) == len(ends) == len(axes) == len(steps):
+        raise shape_problem(f"needs as many starts {starts} as ends {ends}, axes {axes} and steps {steps}")
+    key = [slice(None)] * x.ndim
+    for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
+        key[axis] = clamped(max(start, -x.shape[axis]), end, step, x.shape[axis])
+    return x[tuple(key)]
+
+
+def clamped(start: int | None, stop: int | None, step: int | None, size: int) -> slice:
+    """The same slice in small numbers: a bound such as INT64_MAX would not survive 32 bits."""
+    if step == 0:
+        raise Problem(ArgumentError, "cannot slice with a step of 0")
+    picked = range(size)[start:stop:step]
+    if len(picked) <= 1:
+        return slice(picked[0], picked[0] + 1) if picked else slice(0, 0)
+    return slice(picked.start, picked.stop if picked.stop >= 0 else None, picked.step)
+
+
+@op(host=True)
+def getitem(x: Tensor, *arrays: Loose, key: tuple[object, ...], bounds: Static[Ints] = ()) -> Array:
+    """NumPy's `x[key]`."""
+    for array in arrays:
+        if kind_of(array.dtype) not in "biu":
+            raise dtype_problem(f"needs integers or booleans as indices, but {{}} is {array.dtype}", array)
+    used = sum(item not in (None, ELLIPSIS, ARRAY) for item in key)
+    used += sum(array.ndim if array.dtype == bool else 1 for array in arrays)
+    if used > x.ndim:
+        raise shape_problem(f"has {used} indices for the {x.ndim} axes of {{}}", x)
+    next_array, next_bound = iter(arrays), iter(bounds)
+    items: list[Any] = []
+    axis = 0
+    for item in key:
+        if item is None or item == ELLIPSIS:
+            items.append(item and ...)
+            axis += x.ndim - used if item else 0
+            continue
+        if isinstance(item, tuple):
+            start, stop, step = (next(next_bound) if part == BOUND else part for part in item)
+            found: list[Any] = [clamped(start, stop, step, x.shape[axis])]
+        elif item != ARRAY:
+            found = [int(checked(np.asarray(item), x.shape[axis]))]
+        elif (array := next(next_array)).dtype == bool:
+            found = list(_hits(array, next(next_bound), x, axis))
+        else:
+            found = [checked(array, x.shape[axis])]
+        items += found
+        axis += len(found)
+    broadcastable(*(item for item in items if hasattr(item, "shape")))
+    return pick(x, tuple(items))
+
+
+def _hits(mask: Array, count: int, x: Array, axis: int) -> Iterator[Array]:
+    """The coordinates of the `count` true elements of a mask over the axes of x from `axis` on."""
+    need_rank(mask, 1)
+    for size, expected in zip(mask.shape, x.shape[axis:], strict=False):
+        if size != expected:
+            raise shape_problem(f"cannot mask {{}} with {{}}: {expected} != {size}", x, mask)
+    if current.get().on_host:
+        return iter(xp.nonzero(mask))
+    return iter(nonzero_coordinates(mask, count))
+
+
+def nonzero_coordinates(mask: Array, count: int) -> tuple[Array, ...]:
+    """`nonzero(mask)`, whose size an earlier stage has measured."""
+    # The stage computed the mask in another executable, where a float might have rounded the other way.
+    require(xp.count_nonzero(mask) == count, "found other elements than when it counted them")
+    return xp.nonzero(mask, size=count)

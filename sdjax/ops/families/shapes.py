@@ -1,0 +1,165 @@
+"""Reading a tensor's shape, and moving its elements into another."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from sdjax.ir.errors import ArgumentError
+from sdjax.ops.context import index_dtype, xp
+from sdjax.ops.geometry import clash, need_sizes, one_axis, same_shape, some_axes
+from sdjax.ops.problems import Problem, shape_problem
+from sdjax.ops.registry import op
+from sdjax.ops.signature import Array, Axes, Ints, Shaped, Static, Tensor
+
+
+@op("sd.shape", host=True)
+def shape_of(x: Shaped, *, start: int = 0, end: int | None = None) -> Array:
+    """The sizes `x.shape[start:end]` when the graph runs, as an int64 vector."""
+    return xp.asarray(x.shape[start:end], index_dtype())
+
+
+@op("sd", host=True)
+def size(x: Shaped) -> Array:
+    """The number of elements, as an int64 scalar."""
+    return xp.asarray(math.prod(x.shape), index_dtype())
+
+
+@op("sd", host=True)
+def size_at(x: Shaped, axis: int) -> Array:
+    """The size of one axis, as an int64 scalar."""
+    return xp.asarray(x.shape[one_axis(x, axis)], index_dtype())
+
+
+@op("sd", host=True)
+def rank(x: Shaped) -> Array:
+    """The number of axes, as an int64 scalar."""
+    return xp.asarray(len(x.shape), index_dtype())
+
+
+@op("sd", host=True)
+def reshape(x: Tensor, shape: Static[Ints], *, zero_copies: bool = False) -> Array:
+    """The elements of x, in row-major order, in another shape.
+
+    One size may be -1, for whatever is left. With `zero_copies`, a 0 stands for that axis's size in x.
+    """
+    sizes = list(shape)
+    if zero_copies:
+        sizes = [size or x.shape[one_axis(x, axis)] for axis, size in enumerate(shape)]
+    if sizes.count(-1) > 1 or any(size < -1 for size in sizes):
+        raise shape_problem(f"cannot reshape {{}} to {shape}: only one size may be negative, and only -1", x)
+    given = math.prod(size for size in sizes if size != -1)
+    if -1 in sizes:
+        if given == 0 or x.size % given:
+            raise shape_problem(f"cannot reshape {{}} to {shape}: {given} does not divide {x.size} elements", x)
+        sizes[sizes.index(-1)] = x.size // given
+    elif given != x.size:
+        raise shape_problem(f"cannot reshape {{}} to {shape}: {x.size} elements != {given}", x)
+    return x.reshape(sizes)
+
+
+@op(host=True)
+def as_matrix(x: Tensor, axis: int) -> Array:
+    """x with the axes before `axis` merged into rows, and the rest into columns."""
+    cut = axis if axis == x.ndim else one_axis(x, axis)
+    return x.reshape(math.prod(x.shape[:cut]), math.prod(x.shape[cut:]))
+
+
+@op("sd", "sd.transpose", host=True)
+def permute(x: Tensor, axes: Static[Axes] = None) -> Array:
+    """x with its axes in the order `axes`; by default, reversed."""
+    if axes is not None and len(axes) != x.ndim:
+        raise shape_problem(f"cannot order the {x.ndim} axes of {{}} by {axes}", x)
+    return xp.transpose(x, None if axes is None else some_axes(x, axes))
+
+
+@op("sd", "var", host=True)
+def expand_dims(x: Tensor, axis: Static[Ints]) -> Array:
+    """x with new axes of size 1, at these positions of the result."""
+    return xp.expand_dims(x, some_axes(x, axis, x.ndim + len(axis)))
+
+
+@op("sd", "var", host=True)
+def squeeze(x: Tensor, axis: Static[Axes] = None) -> Array:
+    """x without the given axes, which must have size 1; by default, without all such axes."""
+    if axis is None:
+        return xp.squeeze(x)
+    for each in some_axes(x, axis):
+        if x.shape[each] != 1:
+            raise shape_problem(f"cannot drop axis {each} of {{}}: {x.shape[each]} != 1", x)
+    return xp.squeeze(x, some_axes(x, axis))
+
+
+def _first(inputs: tuple[Array, ...]) -> Array:
+    if not inputs:
+        raise Problem(ArgumentError, "needs at least one tensor")
+    return inputs[0]
+
+
+@op("sd", host=True)
+def concat(*inputs: Tensor, axis: Static[int]) -> Array:
+    """The tensors joined along an existing axis."""
+    axis = one_axis(_first(inputs), axis)
+    for x in inputs[1:]:
+        same_shape(inputs[0], x, ignoring=axis, verb="join")
+    return xp.concatenate(inputs, axis)
+
+
+@op("sd", host=True)
+def stack(*inputs: Tensor, axis: int) -> Array:
+    """Tensors of one shape, joined along a new axis."""
+    axis = one_axis(_first(inputs), axis, inputs[0].ndim + 1)
+    for x in inputs[1:]:
+        same_shape(inputs[0], x, verb="stack")
+    return xp.stack(inputs, axis)
+
+
+def _num_split(attrs: Mapping[str, Any]) -> int:
+    return attrs["num_split"]
+
+
+@op("sd", host=True, results=_num_split)
+def split(
+    x: Tensor,
+    num_split: int,
+    axis: Static[int] = 0,
+    *,
+    sizes: Static[Ints | None] = None,
+    ragged: bool = False,
+) -> tuple[Array, ...]:
+    """x cut along an axis into `num_split` equal parts, or into parts of the given `sizes`.
+
+    One of the sizes may be -1, for whatever is left. With `ragged`, parts are rounded up and the last is short.
+    """
+    axis = one_axis(x, axis)
+    total = x.shape[axis]
+    if sizes is None:
+        if total % num_split and not ragged:
+            raise shape_problem(f"cannot cut {{}} evenly: {num_split} does not divide {total}", x)
+        step = -(-total // num_split)
+        sizes = tuple(max(0, min(step, total - part * step)) for part in range(num_split))
+    elif sizes.count(-1) == 1:
+        sizes = tuple(total - sum(sizes) - 1 if size == -1 else size for size in sizes)
+    if len(sizes) != num_split or sum(sizes) != total or min(sizes) < 0:
+        raise shape_problem(f"cannot cut the {total} rows of {{}} into {num_split} parts of sizes {sizes}", x)
+    return tuple(xp.split(x, list(itertools.accumulate(sizes[:-1])), axis))
+
+
+@op("sd", host=True)
+def broadcast_to(x: Tensor, shape: Static[Ints], *, both_ways: bool = False) -> Array:
+    """x repeated to fill `shape`. With `both_ways`, the shape also stretches to fit x."""
+    need_sizes(shape)
+    if reason := clash(x.shape, shape):
+        raise shape_problem(f"cannot broadcast {{}} to {shape}: {reason}", x)
+    joint = xp.broadcast_shapes(x.shape, shape)
+    if joint != shape and not both_ways:
+        raise shape_problem(f"cannot broadcast {{}} to {shape}: that would give {joint}", x)
+    return xp.broadcast_to(x, joint)
+
+
+@op("sd", host=True)
+def tile(x: Tensor, repeat: Static[Ints]) -> Array:
+    """x repeated `repeat[i]` times along each axis i."""
+    if len(repeat) != x.ndim or any(times < 0 for times in repeat):
+        raise shape_problem(f"needs a count of 0 or more for each axis of {{}}, not {repeat}", x)
+    return xp.tile(x, repeat)

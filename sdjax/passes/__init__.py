@@ -1,0 +1,1 @@
+"""Analyses and rewrites of a graph, one to a file."""

@@ -1,0 +1,1 @@
+"""The native file format and the writers. No format is written yet."""

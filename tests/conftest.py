@@ -1,0 +1,58 @@
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Two devices, so that `device=` and sharding can be tested on any machine.
+jax.config.update("jax_num_cpu_devices", 2)
+# An op that leans on JAX's implicit promotion would give other dtypes in the two 64-bit modes.
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run every case, and not the fixed sample")
+
+
+def pytest_configure(config):
+    settings.register_profile(
+        "sdjax",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        max_examples=150 if config.getoption("--full") else 30,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("sdjax")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _free_executables():
+    """JAX's caches keep executables alive, and a process can map only so many."""
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows by one for each XLA compilation."""
+    seen = []
+
+    def listen(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            seen.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture
+def standard_promotion():
+    """For tests that run other people's JAX code, such as optax's, which is not written for strict promotion."""
+    with jax.numpy_dtype_promotion("standard"):
+        yield

@@ -1,0 +1,55 @@
+import numpy as np
+from scipy import special, stats
+
+from tests.ops.harness import array, case, floats, ints
+
+X = floats(2, 3, 4)
+
+
+def layer_norm(x, gain, bias=0):
+    axes = tuple(range(-gain.ndim, 0))
+    mean, scale = x.mean(axes, keepdims=True), (x.var(axes, keepdims=True) + 1e-5) ** -0.5
+    return (x - mean) * scale * gain + bias, mean, scale
+
+
+CASES = [
+    case("mmul", np.matmul, floats(2, 3), floats(3, 4)),
+    case("mmul", np.matmul, floats(2, 1, 2, 3), floats(5, 3, 4)),
+    case("mmul", np.matmul, floats(3), X),
+    case("mmul", np.matmul, X, floats(4)),
+    case("mmul", np.matmul, floats(3), floats(3, seed=1)),
+    case("mmul", np.matmul, floats(2, 0), floats(0, 3)),
+    case("mmul", np.matmul, ints(2, 3), ints(3, 2)),
+    case("mmul", lambda x, y: (x.T @ y.T).T, floats(3, 2), floats(4, 3), True, True, True),
+    case("linear", lambda x, w, b: x @ w + b, X, floats(4, 2), floats(2)),
+    case("linear", np.matmul, floats(2, 3), floats(3, 2)),
+    case(
+        "gemm",
+        lambda x, y, c: 0.5 * x.T @ y - 2 * c,
+        floats(3, 2),
+        floats(3, 4),
+        floats(1, 4),
+        alpha=0.5,
+        beta=-2,
+        transpose_x=True,
+    ),
+    case("gemm", lambda x, y, c: x @ y.T + c, ints(2, 3), ints(4, 3), ints(4), transpose_y=True),
+    case("gemm", lambda x, y, c: x @ y, floats(2, 3), floats(3, 1), array([np.nan]), beta=0).but(gradient=(0, 1)),
+    case("relu", lambda x: np.maximum(x, 0), X),
+    case("relu", lambda x: np.maximum(x, 0.5), X, 0.5),
+    case("relu", lambda x: np.maximum(x, 0), array([np.nan, -np.inf, np.inf])).but(gradient=False),
+    case("relu", lambda x: np.maximum(x, 0), ints(5)),
+    case("sigmoid", special.expit, array([-200, -1, 0, 2, 200])),
+    case("gelu", lambda x: x * special.expit(1.702 * x), X),
+    case("gelu", lambda x: x * stats.norm.cdf(x), X, approximate="none"),
+    case("gelu", lambda x: x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))), X, approximate="tanh"),
+    case("softmax", lambda x: special.softmax(x, -1), X),
+    case("softmax", lambda x: special.softmax(x, 0), array([[1000, -np.inf], [999, 0]]), 0),
+    case("softmax", lambda x: x, floats(2, 0)),
+    case("log_softmax", lambda x: special.log_softmax(x, 1), X, 1),
+    case("log_softmax", lambda x: special.log_softmax(x, -1), array([0, -300])),
+    case("trailing_softmax", lambda x: special.softmax(x, (1, 2)), X, 1),
+    case("trailing_softmax", lambda x: special.log_softmax(x, 2), X, -1, log=True),
+    case("trailing_layer_norm", layer_norm, X, floats(4), floats(4, seed=1)).but(half=False),
+    case("trailing_layer_norm", layer_norm, X + 100, floats(3, 4), axis=1).but(half=False, tolerance=5),
+]

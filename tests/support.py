@@ -1,0 +1,69 @@
+"""Helpers that several test files share."""
+
+import functools
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import sdjax
+
+
+def missing(reason):
+    """Skip for want of outside data, unless this is CI, which must have it."""
+    if os.environ.get("CI", "").lower() == "true":
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+def corpus(name):
+    """A file of the test corpus."""
+    path = Path(os.environ.get("SDJAX_CORPUS", Path(__file__).parents[2] / "shared" / "data")) / name
+    if not path.exists():
+        missing(f"the test corpus has no {name}; point SDJAX_CORPUS at it")
+    return path
+
+
+@functools.cache
+def downloaded(repository, file):
+    """A file from Hugging Face, or from the cache of earlier downloads."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    if isinstance(cached := try_to_load_from_cache(repository, file), str):
+        return cached
+    try:
+        return hf_hub_download(repository, file)
+    except Exception as error:
+        missing(f"cannot download {file} of {repository}: {error}")
+
+
+def central_difference(function, x, step=1e-6):
+    """The gradient of a scalar NumPy function, element by element."""
+    x = np.array(x, np.float64)
+    gradient = np.zeros_like(x)
+    for index in np.ndindex(x.shape):
+        offset = np.zeros_like(x)
+        offset[index] = step
+        gradient[index] = (function(x + offset) - function(x - offset)) / (2 * step)
+    return gradient
+
+
+def classifier(features=4, classes=3, dtype="float32", **options):
+    """A linear classifier with the tensors x, y, w, b, logits and loss."""
+    sd = sdjax.SameDiff(**options)
+    x = sd.placeholder("x", (None, features), dtype)
+    y = sd.placeholder("y", (None,), "int32")
+    w = sd.var("w", shape=(features, classes), init="xavier", dtype=dtype)
+    b = sd.var("b", shape=(classes,), dtype=dtype)
+    logits = (x @ w + b).rename("logits")
+    sd.set_loss_variables(sd.loss.sparse_softmax_cross_entropy(logits, y).mean(name="loss"))
+    return sd
+
+
+def batches(count=4, size=8, features=4, classes=3, seed=0):
+    rng = np.random.default_rng(seed)
+    return [
+        (rng.normal(size=(size, features)).astype(np.float32), rng.integers(0, classes, size, dtype=np.int32))
+        for _ in range(count)
+    ]
