@@ -4,8 +4,8 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 
-ROUNDS = 9
-BLOCK_SECONDS = 0.3
+ROUNDS = 21
+BLOCK_SECONDS = 0.2
 PAUSE_SECONDS = 0.15  # ONNX Runtime's threads spin for a while after a call
 
 
@@ -27,11 +27,12 @@ def race(contestants: Mapping[str, Callable[[], object]]) -> dict[str, list[floa
 
 
 def report(label: str, times: Mapping[str, list[float]], per: int = 1) -> None:
-    """Print sdjax's time over each peer's: the median of the rounds' ratios, and their range."""
+    """Print sdjax's time over each peer's: the median of the rounds' ratios, and their quartiles."""
     ours = times["sdjax"]
     cells = [f"{label:<34}{1000 * min(ours) / per:9.3f} ms"]
     for name, theirs in times.items():
         if name != "sdjax":
             ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
-            cells.append(f"{statistics.median(ratios):.2f}x {name} ({min(ratios):.2f} to {max(ratios):.2f})")
+            low, median, high = statistics.quantiles(ratios)
+            cells.append(f"{median:.2f}x {name} ({low:.2f} to {high:.2f})")
     print("   ".join(cells), flush=True)

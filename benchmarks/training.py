@@ -10,7 +10,7 @@ import optax
 import sdjax
 from benchmarks.timing import race, report
 
-NETWORKS = [((64, 32, 10), 32, 500), ((784, 512, 256, 10), 128, 50)]  # layer sizes, batch size, steps
+NETWORKS = [((64, 32, 10), 32, 200), ((784, 512, 256, 10), 128, 20)]  # layer sizes, batch size, steps
 
 
 def build(sizes):

@@ -41,7 +41,7 @@ def main() -> None:
     model = sdjax.load(path)
     print(model)
 
-    tokenizer = Tokenizer.from_file(vocabulary)
+    tokenizer = Tokenizer.from_file(vocabulary).compile()
     tokens = tokenizer.encode_batch([QUESTION, *SENTENCES])  # its file says to pad them to one length
     feeds = {
         "input_ids": [each.ids for each in tokens],

@@ -49,10 +49,3 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield seen
     jax.monitoring.unregister_event_duration_listener(listen)
-
-
-@pytest.fixture
-def standard_promotion():
-    """For tests that run other people's JAX code, such as optax's, which is not written for strict promotion."""
-    with jax.numpy_dtype_promotion("standard"):
-        yield

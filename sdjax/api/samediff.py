@@ -24,7 +24,7 @@ from sdjax.lowering.runtime import Runtime
 from sdjax.ops.inference import type_of
 from sdjax.train.config import TrainingConfig, rename_in
 from sdjax.train.loop import Fit
-from sdjax.train.step import Trainer
+from sdjax.train.trainer import Trainer
 
 Names: TypeAlias = Name | Iterable[Name]
 Feeds: TypeAlias = Mapping[Any, Any] | None
@@ -56,7 +56,7 @@ class SameDiff(Tensors):
         runtime = Runtime(graph, read_device(device), read_precision(precision))
         runtime.executables.capacity = count(max_executables, "max_executables")
         super().__init__(graph, runtime, seed)
-        self._trainer = Trainer(runtime)
+        self._trainer = Trainer(runtime, self._fed)
         self._training_config: TrainingConfig | None = None
         self._unconsumed: tuple[tuple[int, int], list[Value]] = ((0, 0), [])
         self.math, self.nn, self.loss = SDMath(self), SDNN(self), SDLoss(self)
@@ -193,7 +193,7 @@ class SameDiff(Tensors):
         """
         config = self._config()
         self._fed(dict.fromkeys([*config.features, *config.labels]))  # refuses a name that is no placeholder
-        fit = Fit(self, self._trainer, self._config, self._losses(), self._name_of, self._fed)
+        fit = Fit(self, self._trainer, self._config, self._losses(), self._name_of)
         return fit.run(data, epochs, validation, validation_frequency, listeners)
 
     def _config(self) -> TrainingConfig:

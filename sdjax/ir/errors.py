@@ -1,7 +1,10 @@
 """The errors that sdjax raises on purpose, and the phrases that their messages share."""
 
 import difflib
+import numbers
+import reprlib
 from collections.abc import Iterable
+from typing import Any
 
 
 class SdjaxError(Exception):
@@ -83,8 +86,8 @@ def printable(text: str) -> str:
     return text if text.isprintable() else repr(text)[1:-1]
 
 
-def count(value: object, name: str, least: int = 1) -> int:
+def count(value: Any, name: str, least: int = 1) -> int:
     """`value` as an int, checked to be a whole number of at least `least`."""
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < least:
-        raise ArgumentError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-    return int(value.__index__())
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ArgumentError(f"{name} must be a whole number of at least {least}, not {reprlib.repr(value)}.")
+    return int(value)

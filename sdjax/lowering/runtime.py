@@ -68,6 +68,7 @@ class Runtime:
         self.executables = Executables()
         # Held from reading the weights until their run is dispatched: a training step donates them.
         self.lock = threading.RLock()
+        self.writes = 0  # counts the user's changes to stored values
         self._plans = BoundedCache()
         self._revision = graph.revision
         self._placed_on = device
@@ -136,6 +137,7 @@ class Runtime:
         array = _known(value, prepare(value, value.type, data, "the new value"))
         with self.lock:
             self.graph.arrays[value] = array
+            self.writes += 1
             if value.kind is VariableType.CONSTANT:
                 self.graph.inferred.clear()
                 plans = [each for plan in self._plans.entries.values() for each in (plan, *plan.stages)]

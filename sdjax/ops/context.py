@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdjax.ir.dtypes import FLOAT32, INT64, DType, is_float
+from sdjax.ir.dtypes import FLOAT32, INT64, DType, HostArray, is_float
 from sdjax.ir.errors import OutOfRangeError
 from sdjax.ops.problems import Problem
 from sdjax.ops.signature import Array
@@ -24,12 +24,18 @@ class Requirement(NamedTuple):
 
     def check(self) -> None:
         """Raise a `Problem` if `values`, which must be a NumPy array by now, break the requirement."""
-        flat = self.values.ravel()
-        # On the few labels of a batch, argmax is several times quicker than max.
-        least, greatest = int(flat[flat.argmin()]), int(flat[flat.argmax()])
-        if least < self.low or greatest >= self.high:
-            value = greatest if greatest >= self.high else least
+        if (value := offender(self.values, self.low, self.high)) is not None:
             raise Problem(OutOfRangeError, self.complaint.replace("{value}", str(value)))
+
+
+def offender(values: HostArray, low: int, high: int) -> int | None:
+    """An element outside [low, high), if there is one."""
+    if values.size <= 64:  # on the labels of a small batch, NumPy's overhead would show in the step's time
+        ordered = sorted(set(values.tolist() if values.ndim == 1 else values.ravel().tolist()))
+        least, greatest = ordered[0], ordered[-1]
+    else:
+        least, greatest = int(values.min()), int(values.max())
+    return greatest if greatest >= high else least if least < low else None
 
 
 @dataclass

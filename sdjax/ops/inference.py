@@ -129,8 +129,8 @@ def _search(call: _Call, fed: bool) -> Types | Problem | None:
     pinned = None
     if not big_works:  # some open size must equal a known one, as in (None, None) @ (64, 10)
         pinned = next((size for size in (*hints[:8], 1) if works((size,) * count)), None)
-    if pinned is not None and count <= _MOST_SUBSETS:
-        for guess in itertools.product((pinned, pinned * big), repeat=count):
+    if pinned is not None:
+        for guess in itertools.product((pinned, pinned * big), repeat=count) if count <= _MOST_SUBSETS else ():
             works(guess)
         for position, size in itertools.product(range(count), (pinned + 1, 1)):
             works(tuple(size if other == position else pinned for other in range(count)))

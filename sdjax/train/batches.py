@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from sdjax.ir.errors import FeedError, listing
 from sdjax.train.config import TrainingConfig
 
@@ -23,6 +25,10 @@ def as_batches(data: Any, role: str, passes: int) -> Iterable[Any]:
 
 def batch_by_name(batch: Any, config: TrainingConfig, name_of: Callable[[Any], str]) -> dict[str, Any]:
     """A batch as a dict by placeholder name."""
+    if type(batch) is tuple and len(batch) == 2 and len(config.features) == len(config.labels) == 1:
+        features, labels = batch
+        if type(features) is type(labels) is np.ndarray:  # the usual batch, which need not pay for the rest
+            return {config.features[0]: features, config.labels[0]: labels}
     if isinstance(batch, dict | Mapping):
         return {name_of(key): data for key, data in batch.items()}
     if not isinstance(batch, tuple | list):
@@ -42,7 +48,7 @@ def batch_by_name(batch: Any, config: TrainingConfig, name_of: Callable[[Any], s
     for role, names, part in zip(("features", "labels"), (config.features, config.labels), batch, strict=False):
         if isinstance(part, dict):
             named.update(batch_by_name(part, config, name_of))
-        elif len(names) == 1 and not (isinstance(part, tuple) and len(part) == 1 and _is_array(part[0])):
+        elif len(names) == 1 and not (isinstance(part, tuple | list) and len(part) == 1 and _is_array(part[0])):
             named[names[0]] = part
         elif names:
             if not isinstance(part, tuple | list) or len(part) != len(names):

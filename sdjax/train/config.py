@@ -7,6 +7,7 @@ from typing import Any
 from sdjax.ir.errors import ArgumentError, count
 
 _NAME_LISTS = ("features", "labels", "loss_variables")
+_COUNTERS = ("iteration_count", "epoch_count")
 
 
 @dataclass(eq=False)
@@ -39,9 +40,9 @@ class TrainingConfig:
                 raise ArgumentError(f"{name} takes names or variables, not {items!r}.")
         elif name == "updater" and not (hasattr(value, "init") and hasattr(value, "update")):
             raise ArgumentError(f"updater must be an optax transformation such as optax.adam(1e-3), not {value!r}.")
-        elif name.endswith("_count") and not (type(value) is int and value >= 0):
+        elif name in _COUNTERS and not (type(value) is int and value >= 0):
             value = count(value, name, least=0)
-        super().__setattr__(name, value)
+        object.__setattr__(self, name, value)
 
 
 def rename_in(config: TrainingConfig, old: str, new: str) -> None:

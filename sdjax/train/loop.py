@@ -1,7 +1,7 @@
 """The loop of `fit`: epochs, validation, and the order in which listeners hear of them."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +15,7 @@ from sdjax.listeners.protocol import At, Listener, ListenerResponse, Model, Oper
 from sdjax.listeners.records import History, Loss, LossCurve
 from sdjax.train.batches import as_batches, batch_by_name
 from sdjax.train.config import TrainingConfig
-from sdjax.train.step import Trainer
+from sdjax.train.trainer import Trainer
 
 _CALLBACKS = [name for name in vars(Listener) if not name.startswith("_")]
 _OTHER_TIERS = (
@@ -80,7 +80,6 @@ class Fit:
     config: Callable[[], TrainingConfig]  # asked at every step, since a listener may set another
     losses: tuple[Value, ...]
     name_of: Callable[[Any], str]
-    resolve: Callable[[Mapping[str, Any]], dict[Value, Any]]
 
     def run(self, data: Any, epochs: int, validation: Any, frequency: int, listeners: Any) -> History:
         epochs, frequency = count(epochs, "epochs"), count(frequency, "validation_frequency")
@@ -126,8 +125,7 @@ class Fit:
                 waited = _millis_since(asked)
             for hook in before:
                 hook(model, at, batch, waited)
-            fed = self.resolve(batch)
-            values = self.trainer.step(config, losses, fed) if training else self.trainer.measure(losses, fed)
+            values = self.trainer.step(config, losses, batch) if training else self.trainer.measure(losses, batch)
             for hook in after:
                 hook(model, at, batch, Loss(names, values))
             seen += 1

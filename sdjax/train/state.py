@@ -32,7 +32,8 @@ class UpdaterState:
             old.leaves = runtime.place(old.leaves)  # the device may have changed
             return old
         # Jitted, this is one compilation and not one for each shape.
-        fresh = jax.jit(updater.init)(dict(zip(names, runtime.weights(variables), strict=True)))
+        with jax.numpy_dtype_promotion("standard"):
+            fresh = jax.jit(updater.init)(dict(zip(names, runtime.weights(variables), strict=True)))
         leaves, structure = jax.tree.flatten(fresh)
         state = UpdaterState(updater, variables, names, structure, leaves)
         kept = old._by_place() if old is not None else {}

@@ -88,7 +88,7 @@ class _Import:
         return self.graph
 
     @contextmanager
-    def _collecting(self, name: str, op: str = "") -> Iterator[None]:
+    def _collecting(self, name: str, op: str) -> Iterator[None]:
         """Note what is unsupported and go on, so that one error can list it all."""
         try:
             yield
@@ -96,14 +96,14 @@ class _Import:
             self.unsupported.setdefault(f"{op} {error}".strip(), []).append(name)
 
     def _placeholder(self, info: onnx.ValueInfoProto) -> None:
-        with self._collecting(info.name):
+        with self._collecting(info.name, "an input"):
             declared, axis_names = read_type(info)
             origin = ForeignNode("ONNX", "input", info.name)
             value = Value(info.name, VariableType.PLACEHOLDER, origin, declared, axis_names=axis_names)
             self.tensors[info.name] = self.graph.add_value(value)
 
     def _initializer(self, tensor: onnx.TensorProto) -> Value | None:
-        with self._collecting(tensor.name):
+        with self._collecting(tensor.name, "an initializer"):
             array, origin = read_tensor(tensor, self.folders), ForeignNode("ONNX", "initializer", tensor.name)
             value = self.builder.stored(tensor.name, VariableType.CONSTANT, array, origin, inline=array.size == 1)
             self.tensors[tensor.name] = value

@@ -21,14 +21,14 @@ _EXTERNAL_KEYS = {"location", "offset", "length", "checksum", "basepath"}
 def read_dtype(code: int) -> DType:
     if code not in _DTYPES:
         known = code in onnx.TensorProto.DataType.values()
-        raise UnsupportedError(f"the element type {onnx.TensorProto.DataType.Name(code) if known else code}")
+        raise UnsupportedError(f"with the element type {onnx.TensorProto.DataType.Name(code) if known else code}")
     return _DTYPES[code]
 
 
 def read_type(info: onnx.ValueInfoProto) -> tuple[TensorType, tuple[str | None, ...]]:
     """An input's type, and the names of its axes."""
     if (kind := info.type.WhichOneof("value")) != "tensor_type":
-        raise UnsupportedError(f"an input of {kind or 'no type'}")
+        raise UnsupportedError(f"of {kind or 'no type'}")
     declared = info.type.tensor_type
     dims = declared.shape.dim
     shape = tuple(dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None for dim in dims)

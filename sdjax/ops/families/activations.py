@@ -10,7 +10,7 @@ from sdjax.ops.context import widened, xp
 from sdjax.ops.families.creation import scalar
 from sdjax.ops.geometry import one_axis
 from sdjax.ops.registry import op
-from sdjax.ops.signature import Array, Float, Real
+from sdjax.ops.signature import Array, Float, Ints, Real
 
 
 @op("nn")
@@ -51,11 +51,19 @@ def softmax(x: Float, axis: int = -1) -> Array:
 @op("nn")
 def log_softmax(x: Float, axis: int = -1) -> Array:
     """The logarithm of `softmax`, without its underflow."""
-    return jax.nn.log_softmax(widened(x), one_axis(x, axis)).astype(x.dtype)
+    return _log_softmax(widened(x), (one_axis(x, axis),)).astype(x.dtype)
+
+
+def _log_softmax(x: Array, axes: Ints) -> Array:
+    """The greatest term is kept out of the sum, so that a probability of nearly 1 does not round to a log of 0."""
+    shifted = x - lax.stop_gradient(xp.max(x, axes, keepdims=True, initial=-math.inf))
+    greatest = (shifted == 0).astype(x.dtype)
+    ties = xp.sum(greatest, axes, keepdims=True) - 1
+    return shifted - xp.log1p(xp.sum(xp.exp(shifted) - greatest, axes, keepdims=True) + ties)
 
 
 @op()
 def trailing_softmax(x: Float, axis: int, *, log: bool = False) -> Array:
     """`softmax` or `log_softmax` over all the axes from `axis` on, taken together."""
     axes = tuple(range(one_axis(x, axis), x.ndim))
-    return (jax.nn.log_softmax if log else jax.nn.softmax)(widened(x), axes).astype(x.dtype)
+    return (_log_softmax if log else jax.nn.softmax)(widened(x), axes).astype(x.dtype)

@@ -1,0 +1,143 @@
+"""`as_function` under the caller's transformations and 64-bit setting."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import sdjax
+from tests.support import batches, classifier
+
+X = np.random.default_rng(0).normal(size=(4, 4)).astype(np.float32)
+
+
+def cubic():
+    sd = sdjax.SameDiff()
+    ((sd.var("w", [1.0, 2.0]) * sd.placeholder("x", (2,))) ** 3 * sd.constant("c", [1.0, 2.0])).sum(name="y")
+    return sd
+
+
+def test_jit_grad_jvp_hessian_vmap_and_scan():
+    fn, params = cubic().as_function()
+    x = np.array([1, 0.5], np.float32)
+
+    def y(w, x=x):
+        return fn({"w": w}, {"x": x})["y"]
+
+    w = params["w"]
+    assert jax.jit(y)(w) == 3
+    assert isinstance(jax.jit(fn)(params, {"x": x})["y"], jax.Array)
+    np.testing.assert_allclose(jax.grad(y)(w), [3, 3])
+    np.testing.assert_allclose(jax.grad(y, argnums=1)(w, x), [3, 12])
+    np.testing.assert_allclose(jax.jvp(y, (w,), (jnp.ones(2),))[1], 6)
+    np.testing.assert_allclose(jax.hessian(y)(w), [[6, 0], [0, 3]])
+    np.testing.assert_allclose(jax.vmap(y)(jnp.stack([w, 2 * w])), [3, 24])
+    np.testing.assert_allclose(jax.lax.scan(lambda w, x: (w, y(w, x)), w, jnp.stack([x, 2 * x]))[1], [3, 24])
+
+
+def test_sharded_feeds():
+    sd = classifier()
+    fn, params = sd.as_function("logits")
+    rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu"), ("batch",)), jax.P("batch"))
+    logits = jax.jit(fn)(params, {"x": jax.device_put(X, rows)})["logits"]
+    assert len(logits.devices()) == 2
+    np.testing.assert_allclose(logits, X @ sd["w"].value, atol=1e-6)
+
+
+def test_it_is_a_snapshot_that_shares_no_buffer_with_the_graph():
+    sd = classifier()
+    sd.convert_to_constants("b")
+    fn, params = sd.as_function("logits")
+    expected = sd["logits"].eval({"x": X})
+    jax.jit(lambda p: jax.tree.map(jnp.negative, p), donate_argnums=0)(sd.as_function()[1])
+    sd.convert_to_variables("b")
+    sd.training_config = sdjax.TrainingConfig(optax.sgd(1.0), features="x", labels="y")
+    sd.fit(batches())
+    sd["x"].rename("renamed"), sd["w"].rename("also")
+    np.testing.assert_allclose(fn(params, {"x": X})["logits"], expected, atol=1e-6)
+
+
+def test_it_can_be_made_while_tracing():
+    sd = cubic()
+    made = []
+
+    @jax.jit
+    def traced(x):
+        made.append(sd.as_function())
+        return made[0][0](made[0][1], {"x": x})["y"]
+
+    assert traced(jnp.ones(2)) == made[0][0](made[0][1], {"x": [1, 1]})["y"] == sd["y"].eval({"x": [1, 1]}) == 17
+
+
+def test_integers_narrow_after_a_range_check():
+    sd = sdjax.SameDiff()
+    sd.math.add(sd.placeholder("n", (), "int64"), 1, name="next")
+    fn, params = sd.as_function()
+    assert fn(params, {"n": np.int64(5)})["next"].dtype == np.int32
+    with pytest.raises(sdjax.DTypeError, match=r"holds 1099511627776.*Enable JAX's 64-bit"):
+        fn(params, {"n": 2**40})
+    with jax.enable_x64(True):
+        assert int(fn(params, {"n": 2**40})["next"]) == 2**40 + 1
+    for constant in (2**40, sd.constant("big", [2**40, 0])):
+        fn, params = sd.as_function(sd["n"] + constant)
+        with pytest.raises(sdjax.DTypeError, match="1099511627776"):
+            fn(params, {"n": 1})
+
+
+def test_float64_needs_x64_or_consent():
+    sd = classifier(dtype="float64")
+    expected = X.astype(np.float64) @ sd["w"].value
+    with pytest.raises(sdjax.DTypeError, match="narrow=True"):
+        sd.as_function("logits")
+    with jax.enable_x64(True):
+        fn, params = sd.as_function("logits")
+        np.testing.assert_allclose(jax.jit(fn)(params, {"x": X})["logits"], expected, rtol=1e-12)
+    with pytest.raises(sdjax.DTypeError, match="narrow=True"):
+        fn(params, {"x": X})
+    fn, params = sd.as_function("logits", narrow=True)
+    logits = fn(params, {"x": X})["logits"]
+    assert logits.dtype == params["w"].dtype == np.float32
+    np.testing.assert_allclose(logits, expected, atol=1e-5)
+
+
+def test_a_cast_to_float64_is_refused_but_promotion_follows_the_caller():
+    sd = sdjax.SameDiff()
+    n = sd.placeholder("n", (), "int32")
+    with pytest.raises(sdjax.DTypeError, match="narrow=True"):
+        sd.as_function(n.astype("float64") > 0)
+    fn, params = sd.as_function((n / 2).rename("half"))
+    assert fn(params, {"n": 3})["half"] == np.float32(1.5)
+
+
+def test_a_bad_index_raises_where_it_can_be_seen_and_gives_nan_where_not():
+    fn, params = classifier().as_function("loss")
+    for label in (3, -1):
+        feeds = {"x": X, "y": np.array([0, 1, 2, label], np.int32)}
+        with pytest.raises(sdjax.OutOfRangeError, match=f"label {label}"):
+            fn(params, feeds)
+        assert np.isnan(jax.jit(fn)(params, feeds)["loss"])
+
+
+def test_a_feed_that_decides_a_shape_must_be_concrete():
+    sd = sdjax.SameDiff()
+    sd.placeholder("x", (4, 4)).reshape(sd.placeholder("target", (2,), "int32"), name="y")
+    fn, params = sd.as_function()
+    assert jax.jit(lambda x: fn(params, {"x": x, "target": [2, 8]}))(X)["y"].shape == (2, 8)
+    with pytest.raises(sdjax.FeedError, match="'target' decides a shape"):
+        jax.jit(fn)(params, {"x": X, "target": np.array([2, 8])})
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda fn, params: fn(params, {"X": X}), "Did you mean 'x'"),
+        (lambda fn, params: fn({"w": params["w"]}, {"x": X}), "lacks 'b'"),
+        (lambda fn, params: fn({"x": X}, params), r"fn\(params, feeds\)"),
+        (lambda fn, params: fn(params | {"b": np.ones(1)}, {"x": X, "y": [0] * 4}), r"shape \(1,\), not \(3,\)"),
+        (lambda fn, params: jax.jit(fn)(params, {"x": X, "y": X[0]}), "'y' is float32, which int32 cannot hold"),
+    ],
+)
+def test_mistakes(call, message):
+    with pytest.raises(sdjax.SdjaxError, match=message):
+        call(*classifier().as_function("loss"))
