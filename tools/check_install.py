@@ -16,7 +16,7 @@ with tempfile.TemporaryDirectory() as temporary:
     folder = Path(temporary)
     shutil.copytree(ROOT / "examples", folder / "examples")
     subprocess.run([sys.executable, "-m", "build", "--outdir", folder, ROOT], check=True, stdout=subprocess.DEVNULL)
-    sources = {"wheel": f"{next(folder.glob('*.whl'))}[demo]", "git": f"sdjax[demo] @ git+{ROOT.as_uri()}"}
+    sources = {"wheel": f"{next(folder.glob('*.whl'))}[demo]", "git": f"sdjax[demo] @ git+file://localhost{ROOT}"}
     for name, requirement in sources.items():
         print(f"== {name}", flush=True)
         venv.create(folder / name, with_pip=True)

@@ -21,6 +21,7 @@ CLASSES = {
     cls._namespace: cls for cls in vars(namespaces).values() if isinstance(cls, type) and "_namespace" in vars(cls)
 }
 
+USED = set()
 STUB_HEAD = """\
 # Generated from the op registry by tools/generate.py. Do not edit.
 from collections.abc import Sequence
@@ -29,8 +30,7 @@ from typing import Any, Literal, TypeAlias
 from numpy.typing import ArrayLike, DTypeLike
 
 from sdjax.api.variable import SDVariable
-from sdjax.ops import options
-
+{imports}
 Operand: TypeAlias = SDVariable | ArrayLike | Sequence[Any]
 
 class Namespace:
@@ -49,12 +49,15 @@ def spell(hint):
         return f"Literal{list(args)}"
     if origin is np.dtype:
         return "DTypeLike"
-    if isinstance(hint, type) and issubclass(hint, enum.Enum):
-        return f"options.{hint.__name__} | str"
+    if hint.__module__.startswith("sdjax"):
+        USED.add(f"from {hint.__module__} import {hint.__name__}\n")
+        return hint.__name__ + " | str" * issubclass(hint, enum.Enum)
     return {type(None): "None", object: "Any"}.get(hint) or hint.__name__
 
 
 def annotation(param):
+    if param.listed and not param.variadic:
+        return "Sequence[Operand]"
     if param.operand:
         return "Operand | None" if param.default is None else "Operand"
     return spell(param.annotation) + (" | SDVariable | Sequence[Any]" if param.static else "")
@@ -81,7 +84,7 @@ def parameters(op, namespace, typed):
 
 
 def stubs():
-    lines = [STUB_HEAD]
+    lines = []
     for namespace, cls in CLASSES.items():
         base = "(Namespace)" if issubclass(cls, namespaces.Namespace) else ""
         lines.append(f'class {cls.__name__}{base}:\n    """{cls.__doc__}"""')
@@ -91,7 +94,7 @@ def stubs():
             signature = ", ".join(["self", *parameters(op, namespace, typed=True)])
             lines.append(f'    def {name}({signature}) -> {result}:\n        """{doc}"""')
         lines.append("")
-    return "\n".join(lines)
+    return "\n".join([STUB_HEAD.format(imports="".join(sorted(USED))), *lines])
 
 
 def reference():

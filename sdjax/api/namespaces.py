@@ -34,6 +34,26 @@ class SDNN(Namespace):
     """`sd.nn`: activations and layers."""
 
 
+@with_ops("cnn")
+class SDCNN(Namespace):
+    """`sd.cnn`: convolutions and pooling."""
+
+
+@with_ops("rnn")
+class SDRNN(Namespace):
+    """`sd.rnn`: recurrent layers."""
+
+
+@with_ops("image")
+class SDImage(Namespace):
+    """`sd.image`: resizing, cropping and colour."""
+
+
+@with_ops("random")
+class SDRandom(Namespace):
+    """`sd.random`: random numbers, drawn anew at each run."""
+
+
 @with_ops("linalg")
 class SDLinalg(Namespace):
     """`sd.linalg`: linear algebra."""

@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeAlias
 from numpy.typing import ArrayLike, DTypeLike
 
 from sdjax.api.variable import SDVariable
-from sdjax.ops import options
+from sdjax.ops.options import LossReduce
 
 Operand: TypeAlias = SDVariable | ArrayLike | Sequence[Any]
 
@@ -26,6 +26,8 @@ class SDBaseOps:
         """The int64 position of the least element: the first of ties, or the `last`.
 
         Over several axes, it is the position in their row-major order."""
+    def argwhere(self, x: Operand, *, size: int | Sequence[int] | None | SDVariable | Sequence[Any] = ..., name: str | None = ...) -> SDVariable:
+        """The int64 coordinates of the elements that are not zero, one to a row. Rows of -1 pad them to `size`."""
     def broadcast_to(self, x: Operand, shape: int | Sequence[int] | SDVariable | Sequence[Any], *, both_ways: bool = ..., name: str | None = ...) -> SDVariable:
         """x repeated to fill `shape`. With `both_ways`, the shape also stretches to fit x."""
     def cast_to(self, x: Operand, dtype: DTypeLike, *, name: str | None = ...) -> SDVariable:
@@ -256,6 +258,20 @@ class SDNN(Namespace):
     def tanh(self, x: Operand, *, name: str | None = ...) -> SDVariable:
         """The hyperbolic tangent."""
 
+class SDCNN(Namespace):
+    """`sd.cnn`: convolutions and pooling."""
+
+class SDRNN(Namespace):
+    """`sd.rnn`: recurrent layers."""
+
+class SDImage(Namespace):
+    """`sd.image`: resizing, cropping and colour."""
+
+class SDRandom(Namespace):
+    """`sd.random`: random numbers, drawn anew at each run."""
+    def normal(self, mean: float = ..., stddev: float = ..., dtype: DTypeLike = ..., shape: int | Sequence[int] | SDVariable | Sequence[Any] = ..., *, name: str | None = ...) -> SDVariable:
+        """Draws from a normal distribution."""
+
 class SDLinalg(Namespace):
     """`sd.linalg`: linear algebra."""
     def matmul(self, x: Operand, y: Operand, transpose_x: bool = ..., transpose_y: bool = ..., transpose_z: bool = ..., *, name: str | None = ...) -> SDVariable:
@@ -278,11 +294,11 @@ class SDBitwise(Namespace):
 
 class SDLoss(Namespace):
     """`sd.loss`: loss functions. Each marks its result as a loss of the graph."""
-    def mean_squared_error(self, labels: Operand, predictions: Operand, weights: Operand | None = ..., loss_reduce: options.LossReduce | str = ..., *, name: str | None = ...) -> SDVariable:
+    def mean_squared_error(self, labels: Operand, predictions: Operand, weights: Operand | None = ..., loss_reduce: LossReduce | str = ..., *, name: str | None = ...) -> SDVariable:
         """(predictions - labels)^2 for each element, with no factor of a half."""
-    def sigmoid_cross_entropy(self, labels: Operand, logits: Operand, weights: Operand | None = ..., loss_reduce: options.LossReduce | str = ..., label_smoothing: float = ..., *, name: str | None = ...) -> SDVariable:
+    def sigmoid_cross_entropy(self, labels: Operand, logits: Operand, weights: Operand | None = ..., loss_reduce: LossReduce | str = ..., label_smoothing: float = ..., *, name: str | None = ...) -> SDVariable:
         """Binary cross entropy for each element. Smoothing s makes the labels y (1 - s) + s / 2."""
-    def softmax_cross_entropy(self, labels: Operand, logits: Operand, weights: Operand | None = ..., loss_reduce: options.LossReduce | str = ..., label_smoothing: float = ..., *, name: str | None = ...) -> SDVariable:
+    def softmax_cross_entropy(self, labels: Operand, logits: Operand, weights: Operand | None = ..., loss_reduce: LossReduce | str = ..., label_smoothing: float = ..., *, name: str | None = ...) -> SDVariable:
         """Cross entropy over the last axis against one-hot or soft labels, with a weight for each example.
 
         Smoothing s makes the labels y (1 - s) + s / classes."""

@@ -7,7 +7,7 @@ from typing import Any, Self, TypeAlias
 
 import jax
 
-from sdjax.api.namespaces import SDNN, SDBitwise, SDLinalg, SDLoss, SDMath
+from sdjax.api.namespaces import SDCNN, SDNN, SDRNN, SDBitwise, SDImage, SDLinalg, SDLoss, SDMath, SDRandom
 from sdjax.api.results import keyed
 from sdjax.api.summary import headline, summary
 from sdjax.api.tensors import Name, Tensors, flatten_names
@@ -53,14 +53,15 @@ class SameDiff(Tensors):
         return sd
 
     def _adopt(self, graph: Graph, seed: int, device: Any, precision: Any, max_executables: int) -> None:
-        runtime = Runtime(graph, read_device(device), read_precision(precision))
+        runtime = Runtime(graph, count(seed, "seed", least=0), read_device(device), read_precision(precision))
         runtime.executables.capacity = count(max_executables, "max_executables")
-        super().__init__(graph, runtime, seed)
+        super().__init__(graph, runtime)
         self._trainer = Trainer(runtime, self._fed)
         self._training_config: TrainingConfig | None = None
         self._unconsumed: tuple[tuple[int, int], list[Value]] = ((0, 0), [])
         self.math, self.nn, self.loss = SDMath(self), SDNN(self), SDLoss(self)
         self.linalg, self.bitwise = SDLinalg(self), SDBitwise(self)
+        self.cnn, self.rnn, self.image, self.random = SDCNN(self), SDRNN(self), SDImage(self), SDRandom(self)
 
     @property
     def device(self) -> Any:
@@ -133,20 +134,32 @@ class SameDiff(Tensors):
     def __repr__(self) -> str:
         return f"<SameDiff: {headline(self._graph)}>"
 
-    def output(self, feeds: Feeds = None, outputs: Names | None = None) -> dict[str, HostArray]:
-        """Run what `outputs` need, and return them as NumPy arrays in the graph's own dtypes, by name."""
+    def output(
+        self, feeds: Feeds = None, outputs: Names | None = None, *, training: bool = False
+    ) -> dict[str, HostArray]:
+        """Run what `outputs` need, and return them as NumPy arrays in the graph's own dtypes, by name.
+
+        Args:
+            training: Run dropout and batch norm as `fit` does.
+        """
         asked = None if outputs is None else flatten_names(outputs)
         wanted = self._wanted(asked)
-        return keyed(wanted, self._runtime.output(tuple(wanted.values()), self._fed(feeds)), asked)
+        return keyed(wanted, self._runtime.output(tuple(wanted.values()), self._fed(feeds), training), asked)
 
     def calculate_gradients(
-        self, feeds: Feeds = None, wrt: Names | None = None, *, cotangents: Mapping[Any, Any] | None = None
+        self,
+        feeds: Feeds = None,
+        wrt: Names | None = None,
+        *,
+        cotangents: Mapping[Any, Any] | None = None,
+        training: bool = False,
     ) -> dict[str, HostArray]:
         """The gradients of the summed losses, by name. They are zero for a tensor that no loss depends on.
 
         Args:
             wrt: Any float tensors: variables, constants, placeholders or activations. By default, all variables.
             cotangents: Differentiate the sum of `tensor * cotangent` over this dict, and not the losses.
+            training: Run dropout and batch norm as `fit` does. Nothing is stored either way.
         """
         asked = flatten_names(wrt) if wrt is not None else [v.name for v in self._graph.of_kind(VariableType.VARIABLE)]
         sources = {value.name: value for value in self._floats(asked, "differentiated")}
@@ -156,11 +169,13 @@ class SameDiff(Tensors):
             raise ArgumentError("cotangents must be a dict that gives an array for each of one or more tensors.")
         else:
             targets = {self._value(name): cotangent for name, cotangent in cotangents.items()}
-        return keyed(sources, gradients(self._runtime, targets, list(sources.values()), self._fed(feeds)), asked)
+        return keyed(
+            sources, gradients(self._runtime, targets, list(sources.values()), self._fed(feeds), training), asked
+        )
 
     def as_function(
-        self, outputs: Names | None = None, *, narrow: bool = False
-    ) -> tuple[Callable[..., dict[str, jax.Array]], dict[str, jax.Array]]:
+        self, outputs: Names | None = None, *, narrow: bool = False, training: bool = False, return_state: bool = False
+    ) -> tuple[Callable[..., Any], dict[str, jax.Array]]:
         """`(fn, params)`: the graph as a pure `fn(params, feeds) -> {name: jax.Array}`, and its variables.
 
         `fn` works under `jit`, `grad`, `vmap` and the rest, and later edits to the graph do not reach it.
@@ -168,9 +183,15 @@ class SameDiff(Tensors):
 
         Args:
             narrow: Compute a float64 graph in float32 where 64-bit types are off, which is otherwise refused.
+            training: Run dropout and batch norm as `fit` does. A graph with random ops then needs
+                `fn(params, feeds, key=key)`; outside training, no key means the same draws at every call.
+            return_state: Return `(outputs, state)`, where `state` has the tensors that the run assigned to,
+                such as running statistics. Pass it back as `fn(params, feeds, state=state)`.
         """
         wanted = self._wanted(None if outputs is None else flatten_names(outputs))
-        function = GraphFunction(self._runtime, wanted, narrow, self._name_of)
+        function = GraphFunction(
+            self._runtime, wanted, self._name_of, narrow=narrow, training=training, return_state=return_state
+        )
         return function, function.initial_params(self._runtime)
 
     def fit(

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from sdjax.api.initializers import initial_value
+from sdjax.api.methods import methods_of
 from sdjax.api.namespaces import SDBaseOps
 from sdjax.api.variable import SDVariable
 from sdjax.ir.dtypes import FLOAT32, DType, HostArray, as_array, as_dtype, convert, default_dtype, is_float
@@ -19,7 +20,7 @@ from sdjax.ir.errors import (
     GraphError,
     ShapeError,
     UnknownNameError,
-    count,
+    UnsupportedError,
     did_you_mean,
 )
 from sdjax.ir.graph import Graph, Value, VariableType
@@ -33,19 +34,25 @@ from sdjax.ops.inference import check
 Name: TypeAlias = str | SDVariable
 ShapeLike: TypeAlias = int | Iterable[int | None]
 
+_NAMED_OPS = methods_of("op")
+_NO_OPS = {
+    "savev2": "No op touches a file: use sd.save(path) and sdjax.load(path).",
+    "restorev2": "No op touches a file: use sd.save(path) and sdjax.load(path).",
+}
+
 
 class Tensors(SDBaseOps):
     """A graph's tensors. It is a base of `SameDiff`, and of no use alone."""
 
-    def __init__(self, graph: Graph, runtime: Runtime, seed: int) -> None:
-        self._graph, self._runtime, self._seed = graph, runtime, count(seed, "seed", least=0)
+    def __init__(self, graph: Graph, runtime: Runtime) -> None:
+        self._graph, self._runtime = graph, runtime
         self._builder = Builder(graph)
         self._handles: dict[Value, SDVariable] = {}
 
     @property
     def seed(self) -> int:
-        """What the first values of variables are drawn from."""
-        return self._seed
+        """What the first values of variables, and the numbers of random ops, are drawn from."""
+        return self._runtime.seed
 
     def placeholder(self, name: str, shape: ShapeLike | None = None, dtype: Any = "float32") -> SDVariable:
         """An input, to be fed at each run. None or -1 is an open size; with no shape, any will do."""
@@ -78,7 +85,7 @@ class Tensors(SDBaseOps):
                 raise ShapeError(f"the variable {name!r} needs a value, or a shape= with no open size.")
             dtype = _trainable(name, FLOAT32 if dtype is None else as_dtype(dtype))
             fixed = tuple(size or 0 for size in sizes)
-            array = initial_value("zero" if init is None else init, fixed, dtype, self._seed, name, (fan_in, fan_out))
+            array = initial_value("zero" if init is None else init, fixed, dtype, self.seed, name, (fan_in, fan_out))
         elif init is not None:
             raise ArgumentError(f"the variable {name!r} takes a value or an init, not both.")
         elif isinstance(value, tuple) and dtype is None and all(type(item) is int for item in value):
@@ -100,6 +107,16 @@ class Tensors(SDBaseOps):
         name = self._builder.name(name)
         array = _own_array(name, value, dtype)
         return self._handle(self._builder.stored(name, VariableType.CONSTANT, array, caller()))
+
+    def op(self, op_name: str, /, *inputs: Any, name: Any = None, **attributes: Any) -> Any:
+        """Add an op by its name in Java, such as "reduce_sum" or "randomuniform". The op reference lists them."""
+        if (op := _NAMED_OPS.get(op_name)) is None:
+            if (advice := _NO_OPS.get(str(op_name).lower())) is not None:
+                raise UnsupportedError(f"{op_name} is not an op in sdjax. {advice}")
+            if str(op_name).endswith(("_bp", "derivative")):
+                raise UnsupportedError(f"{op_name} is a backward op. Use sd.grad or sd.calculate_gradients.")
+            raise UnknownNameError(f"there is no op {op_name!r}.{did_you_mean(str(op_name), _NAMED_OPS)}")
+        return self._build(op, inputs, attributes, name)
 
     def name_scope(self, name: str) -> AbstractContextManager[str]:
         """A `with` block in which new names begin with `name/`. Scopes nest."""

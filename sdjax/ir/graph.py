@@ -53,6 +53,7 @@ class Node:
     attrs: Mapping[str, Any]
     outputs: tuple[Value, ...]
     origin: Origin
+    serial: int = 0  # tells its random numbers from those of other nodes
 
     def __repr__(self) -> str:
         return f"{self.op} {self.outputs[0].name!r}"
@@ -96,6 +97,9 @@ class Graph:
             suffix += 1
         self._suffixes[stem] = suffix
         return name
+
+    def next_serial(self) -> int:
+        return self.nodes[-1].serial + 1 if self.nodes else 0
 
     def add_value(self, value: Value, array: Any = None) -> Value:
         self._check_free(value.name)

@@ -1,7 +1,7 @@
 """A graph as a pure JAX function, which follows its caller's 64-bit setting."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -11,8 +11,10 @@ from sdjax.ir.errors import ArgumentError, DTypeError, FeedError, did_you_mean, 
 from sdjax.ir.graph import Value, VariableType
 from sdjax.lowering.cache import Executables
 from sdjax.lowering.checks import verify
+from sdjax.lowering.evaluate import Mode
 from sdjax.lowering.feeds import prepare, prepare_feeds, unknown_feed
-from sdjax.lowering.plan import Plan
+from sdjax.lowering.keys import key_data
+from sdjax.lowering.plan import KEY, Plan
 from sdjax.lowering.runtime import Inputs, Runtime, program, specialise
 
 _WIDE = (np.dtype(np.float64), np.dtype(np.complex128))
@@ -22,18 +24,27 @@ class GraphFunction:
     """`fn(params, feeds) -> {name: jax.Array}`, for a graph as it stood when this was made."""
 
     def __init__(
-        self, runtime: Runtime, outputs: Mapping[str, Value], narrow: bool, name_of: Callable[[Any], str]
+        self,
+        runtime: Runtime,
+        outputs: Mapping[str, Value],
+        name_of: Callable[[Any], str],
+        *,
+        narrow: bool,
+        training: bool,
+        return_state: bool,
     ) -> None:
         graph = runtime.graph
         self.__name__ = "graph_function"  # JAX's transformations name their results by it
         self._names, self._name_of, self._narrow = list(outputs), name_of, narrow
         self._plan = runtime.plan(tuple(outputs.values()))
-        self._precision, self._device = runtime.precision, runtime.device
+        self._mode, self._device = Mode(runtime.precision, training), runtime.device
+        self._key, self._return_state = key_data(runtime.seed, "function", 0), return_state
         self._placeholders = {value.name: value for value in graph.of_kind(VariableType.PLACEHOLDER)}
         self._variables = {value.name: value for value in graph.of_kind(VariableType.VARIABLE)}
         weights = {value: None for plan in (self._plan, *self._plan.stages) for value in plan.weights}
         self._needed = {name: value for name, value in self._variables.items() if value in weights}
         self._constants = {v: runtime.read(v) for v in weights if v.kind is VariableType.CONSTANT}
+        self._weight_names = {value: value.name for value in weights}
         self._placed_constants: dict[bool, dict[Value, jax.Array]] = {}
         self._wide = _first_wide(self._plan)
         self._executables, self._lock = Executables(runtime.executables.capacity), threading.Lock()
@@ -43,24 +54,51 @@ class GraphFunction:
         """Copies of the variables, which the caller may donate and which `fit` will not."""
         return {name: self._place(value, runtime.read(value)) for name, value in self._variables.items()}
 
-    def __call__(self, params: Mapping[str, Any], feeds: Mapping[Any, Any] | None = None) -> dict[str, jax.Array]:
+    def __call__(
+        self,
+        params: Mapping[str, Any],
+        feeds: Mapping[Any, Any] | None = None,
+        *,
+        key: jax.Array | None = None,
+        state: Mapping[str, Any] | None = None,
+    ) -> Any:
         self._refuse_silent_narrowing()
         x64 = jax.config.jax_enable_x64
         if x64 not in self._placed_constants:
             self._placed_constants[x64] = {v: self._place(v, array) for v, array in self._constants.items()}
-        weights = self._placed_constants[x64] | self._read_params(params)
+        weights = self._placed_constants[x64] | self._read_params(params) | self._read_state(state or {})
+        arrays = prepare_feeds(self._plan.placeholders, self._read_feeds(feeds), narrow=True)
+        if self._plan.random:
+            arrays[KEY] = self._read_key(key)
 
-        def run(plan: Plan, inputs: Inputs) -> Sequence[jax.Array]:
+        def run(plan: Plan, inputs: Inputs) -> Any:
             with self._lock:
                 jitted = self._executables.find(
-                    plan, x64, *inputs, lambda: jax.jit(program(plan, inputs.fixed, self._precision))
+                    plan, x64, *inputs, lambda: jax.jit(program(plan, inputs.fixed, self._mode))
                 )
-            results, checks = jitted([weights[v] for v in plan.weights], [inputs.feeds[v] for v in plan.feeds])
-            verify(checks, inputs.feeds)
-            return results
+            results, effects = jitted([weights[v] for v in plan.weights], [inputs.feeds[v] for v in plan.feeds])
+            verify(effects.checks, inputs.feeds)
+            return results, effects.updates
 
-        arrays = prepare_feeds(self._plan.placeholders, self._read_feeds(feeds), narrow=True)
-        return dict(zip(self._names, run(self._plan, specialise(self._plan, arrays, run)), strict=True))
+        results, updates = run(self._plan, specialise(self._plan, arrays, lambda *stage: run(*stage)[0]))
+        outputs = dict(zip(self._names, results, strict=True))
+        if not self._return_state:
+            return outputs
+        return outputs, {**(state or {}), **{self._weight_names[update.value]: update.array for update in updates}}
+
+    def _read_key(self, key: jax.Array | None) -> Any:
+        if key is None and self._mode.training:
+            raise ArgumentError("in training, every call needs fresh random numbers: fn(params, feeds, key=key).")
+        try:
+            return self._key if key is None else jax.random.bits(key, (2,), np.uint32)
+        except (TypeError, ValueError):
+            raise ArgumentError("key must be one JAX random key, such as jax.random.key(0).") from None
+
+    def _read_state(self, state: Mapping[str, Any]) -> dict[Value, Any]:
+        known = {name: value for value, name in self._weight_names.items()} if state else {}
+        for name in state.keys() - known.keys():
+            raise FeedError(f"state has {name!r}, which this function does not read.{did_you_mean(str(name), known)}")
+        return {known[n]: prepare(known[n], known[n].type, x, "the state", narrow=True) for n, x in state.items()}
 
     def _read_params(self, params: Mapping[str, Any]) -> dict[Value, Any]:
         if not isinstance(params, Mapping):

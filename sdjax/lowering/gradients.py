@@ -11,44 +11,49 @@ from sdjax.ir.dtypes import HostArray, is_float
 from sdjax.ir.errors import DTypeError
 from sdjax.ir.graph import Value
 from sdjax.ir.types import TensorType
+from sdjax.lowering.evaluate import Mode
 from sdjax.lowering.feeds import prepare
 from sdjax.lowering.runtime import Runtime, program
 
 
 def gradients(
-    runtime: Runtime, cotangents: Mapping[Value, Any], wrt: Sequence[Value], fed: Mapping[Value, Any]
+    runtime: Runtime, cotangents: Mapping[Value, Any], wrt: Sequence[Value], fed: Mapping[Value, Any], training: bool
 ) -> list[HostArray]:
     """The gradients of sum(target * cotangent) over all targets. A cotangent of None stands for ones."""
     targets = tuple(cotangents)
     # With `wrt` among the outputs, even a tensor that no target depends on has a shape for its zeros.
     plan = runtime.plan((*targets, *wrt))
-    inputs = runtime.inputs(plan, fed)
+    mode = Mode(runtime.precision, training)
+    inputs = runtime.inputs(plan, fed, mode)
     given = {v: prepare(v, TensorType(), c, "the cotangent") for v, c in cotangents.items() if c is not None}
 
     def make() -> Any:
-        forward = program(plan, inputs.fixed, runtime.precision)
+        forward = program(plan, inputs.fixed, mode)
 
         def backward(weights: list[Any], feeds: list[Any], seeds: list[Any]) -> Any:
             def nudged(zeros: list[jax.Array]) -> Any:
-                results, checks = forward(weights, feeds, dict(zip(wrt, zeros, strict=True)))
-                return results[: len(targets)], checks
+                results, effects = forward(weights, feeds, dict(zip(wrt, zeros, strict=True)))
+                return results[: len(targets)], effects
 
             known = dict(zip((*plan.weights, *plan.feeds), (*weights, *feeds), strict=True))
             if not all(value in known for value in wrt):
                 known = dict(zip(plan.outputs, jax.eval_shape(forward, weights, feeds)[0], strict=True))
             zeros = [jnp.zeros(known[value].shape, float_dtype(value, known[value])) for value in wrt]
-            results, pull_back, checks = jax.vjp(nudged, zeros, has_aux=True)
+            results, pull_back, effects = jax.vjp(nudged, zeros, has_aux=True)
             seeded = dict(zip(given, seeds, strict=True))
-            return pull_back([_seed(v, r, seeded.get(v)) for v, r in zip(targets, results, strict=True)])[0], checks
+            return pull_back([_seed(v, r, seeded.get(v)) for v, r in zip(targets, results, strict=True)])[0], effects
 
         return backward
 
     purpose = (
         "gradients",
+        mode,
         len(targets),
         tuple((value, array.shape, array.dtype) for value, array in given.items()),
     )
-    results = runtime.execute(plan, inputs, purpose, make, [np.asarray(array) for array in given.values()])
+    results = runtime.execute(
+        plan, inputs, purpose, make, [np.asarray(array) for array in given.values()], commit=False
+    )
     return [np.asarray(result).copy() for result in results]
 
 

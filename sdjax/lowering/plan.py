@@ -9,11 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sdjax.ir.graph import Graph, Node, Value, VariableType, ancestors
+from sdjax.ir.origin import SourceLine
+from sdjax.ir.types import TensorType
 from sdjax.ops import OPS
 from sdjax.ops.promotion import Weak
 
 # A fed tensor of up to this many elements may be a shape, so shape arithmetic may read it directly.
 _SHAPE_LIKE = 8
+
+
+# Random ops read their key from this, which the runtime feeds.
+KEY = Value("random key", VariableType.PLACEHOLDER, SourceLine(__file__, 0), TensorType(np.dtype(np.uint32), (2,)))
 
 
 class Step(NamedTuple):
@@ -33,6 +39,7 @@ class Plan:
     baked: dict[Value, Any]  # constants that are part of the program
     fixed: tuple[Value, ...]  # fed or measured values that the program is specialised to
     placeholders: tuple[Value, ...]  # all that must be fed, for this plan and its stages
+    random: bool  # whether it or a stage takes KEY
     stages: tuple[Plan, ...] = field(default=())  # earlier programs, which measure some of `fixed`
 
 
@@ -47,7 +54,9 @@ def make_plan(graph: Graph, outputs: Sequence[Value]) -> Plan:
     plan = _single_stage(graph, outputs, nodes, foldable)
     stages = [_single_stage(graph, measured, ancestors(measured), foldable) for measured in _levels(nodes, foldable)]
     needed = dict.fromkeys(value for each in (plan, *stages) for value in each.placeholders)
-    return replace(plan, stages=tuple(stages), placeholders=tuple(needed))
+    return replace(
+        plan, stages=tuple(stages), placeholders=tuple(needed), random=any(p.random for p in (plan, *stages))
+    )
 
 
 def _roles(node: Node) -> Iterator[tuple[Value, bool, bool]]:
@@ -58,6 +67,11 @@ def _roles(node: Node) -> Iterator[tuple[Value, bool, bool]]:
         yield value, param.static, param.operand is not None and param.operand.shape_only
 
 
+def _is_pure(node: Node) -> bool:
+    op = OPS[node.op]
+    return not op.random and not any(param.operand and param.operand.assigned for param in op.params.values())
+
+
 def _foldable(nodes: Iterable[Node]) -> set[Value]:
     """The values that the host can compute while it traces. Variables never are: they change."""
     foldable: set[Value] = set()
@@ -66,7 +80,7 @@ def _foldable(nodes: Iterable[Node]) -> set[Value]:
             shape_like = value.kind is VariableType.PLACEHOLDER and value.type.size in range(_SHAPE_LIKE + 1)
             if shape_like or value.kind is VariableType.CONSTANT:
                 foldable.add(value)
-        if all(shape_only or value in foldable for value, _, shape_only in _roles(node)):
+        if _is_pure(node) and all(shape_only or value in foldable for value, _, shape_only in _roles(node)):
             foldable.update(node.outputs)
     return foldable
 
@@ -99,6 +113,8 @@ def _single_stage(graph: Graph, outputs: Sequence[Value], nodes: Sequence[Node],
                 from_host = tuple(static or (on_host and not shape_only) for _, static, shape_only in _roles(node))
                 for value, known in zip(node.inputs, from_host, strict=True):
                     (host if known else device)[value] = None
+                if OPS[node.op].random:
+                    device[KEY] = None
                 steps.append(Step(node, on_host, from_host))
     constants = [value for value in host if value.kind is VariableType.CONSTANT]
     constants += [value for value in device if value.inline]
@@ -111,7 +127,10 @@ def _single_stage(graph: Graph, outputs: Sequence[Value], nodes: Sequence[Node],
         weights=tuple(value for value in device if value.stored and not value.inline),
         baked={value: _baked(graph, value) for value in constants},
         fixed=tuple(fixed),
-        placeholders=tuple(dict.fromkeys(v for v in feeds + fixed if v.kind is VariableType.PLACEHOLDER)),
+        random=KEY in device,
+        placeholders=tuple(
+            dict.fromkeys(v for v in feeds + fixed if v.kind is VariableType.PLACEHOLDER and v is not KEY)
+        ),
     )
 
 

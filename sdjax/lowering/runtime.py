@@ -12,11 +12,13 @@ from sdjax.ir.dtypes import HostArray
 from sdjax.ir.errors import FeedError
 from sdjax.ir.graph import Graph, Value, VariableType
 from sdjax.lowering.cache import BoundedCache, Executables
-from sdjax.lowering.checks import Check, verify
-from sdjax.lowering.evaluate import evaluate
+from sdjax.lowering.checks import verify
+from sdjax.lowering.effects import Effects
+from sdjax.lowering.evaluate import Mode, evaluate
 from sdjax.lowering.feeds import prepare, prepare_feeds
+from sdjax.lowering.keys import key_data
 from sdjax.lowering.options import default_device
-from sdjax.lowering.plan import Plan, make_plan
+from sdjax.lowering.plan import KEY, Plan, make_plan
 
 Arrays = dict[Value, Any]
 
@@ -28,12 +30,12 @@ class Inputs(NamedTuple):
     fixed: Arrays
 
 
-def program(plan: Plan, fixed: Arrays, precision: str | None) -> Callable[..., tuple[list[Any], list[Check]]]:
+def program(plan: Plan, fixed: Arrays, mode: Mode) -> Callable[..., tuple[list[Any], Effects]]:
     """The plan as a function of lists of its weights and its feeds, ready for `jit` or `grad`."""
 
     def forward(weights: Sequence[Any], feeds: Sequence[Any], nudges: Arrays | None = None) -> Any:
         arguments = dict(zip((*plan.weights, *plan.feeds), (*weights, *feeds), strict=True))
-        return evaluate(plan, arguments, fixed, precision, nudges)
+        return evaluate(plan, arguments, fixed, mode, nudges)
 
     return forward
 
@@ -54,7 +56,7 @@ def _known(value: Value, array: Any) -> HostArray:
         raise FeedError(
             f"the value of {value.name!r} decides a shape, so it must be known before the graph is compiled, "
             "but your own jit, vmap or scan is tracing it. Close over it as a NumPy array, give the op a "
-            f"fixed size, or call the function outside the transformation.\n  {value.origin}"
+            f"fixed size=, or call the function outside the transformation.\n  {value.origin}"
         )
     return np.array(array)
 
@@ -62,21 +64,22 @@ def _known(value: Value, array: Any) -> HostArray:
 class Runtime:
     """Runs one graph in its own dtypes, under a 64-bit scope that ends before the caller sees a result."""
 
-    def __init__(self, graph: Graph, device: Any = None, precision: str | None = None) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, seed: int, device: Any, precision: str | None) -> None:
+        self.graph, self.seed = graph, seed
+        self.draws = 0  # how many runs have drawn random numbers
         self.device, self.precision = device, precision
         self.executables = Executables()
         # Held from reading the weights until their run is dispatched: a training step donates them.
         self.lock = threading.RLock()
-        self.writes = 0  # counts the user's changes to stored values
+        self.writes = 0  # counts changes to stored values, other than an updater's
         self._plans = BoundedCache()
         self._revision = graph.revision
         self._placed_on = device
 
-    def output(self, outputs: tuple[Value, ...], fed: Mapping[Value, Any]) -> list[HostArray]:
+    def output(self, outputs: tuple[Value, ...], fed: Mapping[Value, Any], training: bool = False) -> list[HostArray]:
         """The values of `outputs`, as NumPy arrays that belong to the caller."""
-        plan = self.plan(outputs)
-        return [np.asarray(result).copy() for result in self.run(plan, self.inputs(plan, fed))]
+        plan, mode = self.plan(outputs), Mode(self.precision, training)
+        return [np.asarray(result).copy() for result in self.run(plan, self.inputs(plan, fed, mode), mode)]
 
     def plan(self, outputs: tuple[Value, ...]) -> Plan:
         with self.lock:
@@ -84,24 +87,42 @@ class Runtime:
                 self.forget()
             return self._plans.get(outputs, lambda: make_plan(self.graph, outputs))
 
-    def inputs(self, plan: Plan, fed: Mapping[Value, Any]) -> Inputs:
+    def inputs(self, plan: Plan, fed: Mapping[Value, Any], mode: Mode, key: HostArray | None = None) -> Inputs:
         feeds = prepare_feeds(plan.placeholders, fed)
         for value, array in feeds.items():
             if type(array) is not np.ndarray:
                 feeds[value] = self._reachable(value, array)
-        return specialise(plan, feeds, self.run)
+        if plan.random:
+            feeds[KEY] = self.next_key() if key is None else key
+        return specialise(plan, feeds, lambda stage, inputs: self.run(stage, inputs, mode, commit=False))
 
-    def run(self, plan: Plan, inputs: Inputs) -> list[jax.Array]:
+    def next_key(self) -> HostArray:
+        with self.lock:
+            self.draws += 1
+            return key_data(self.seed, "run", self.draws)
+
+    def run(self, plan: Plan, inputs: Inputs, mode: Mode, *, commit: bool = True) -> list[jax.Array]:
         """The plan's outputs, from one XLA executable."""
-        return self.execute(plan, inputs, "output", lambda: program(plan, inputs.fixed, self.precision))
+        return self.execute(plan, inputs, mode, lambda: program(plan, inputs.fixed, mode), commit=commit)
 
-    def execute(self, plan: Plan, inputs: Inputs, purpose: Any, make: Callable[[], Any], *more: Any) -> Any:
+    def execute(
+        self, plan: Plan, inputs: Inputs, purpose: Any, make: Callable[[], Any], *more: Any, commit: bool = True
+    ) -> Any:
         """Jit what `make` returns, unless that was done before, and call it as `program` is called."""
         with self.lock, self.scope(plan):
             jitted = self.executables.find(plan, purpose, *inputs, lambda: jax.jit(make()))
-            results, checks = jitted(self.weights(plan.weights), [inputs.feeds[v] for v in plan.feeds], *more)
-        verify(checks, inputs.feeds)
+            results, effects = jitted(self.weights(plan.weights), [inputs.feeds[v] for v in plan.feeds], *more)
+            if effects.updates and commit:
+                self.commit(effects, inputs.feeds)
+                return results
+        verify(effects.checks, inputs.feeds)  # this waits for the device, and other threads need not
         return results
+
+    def commit(self, effects: Effects, feeds: Arrays) -> None:
+        """Store what a run assigned, unless one of its checks fails."""
+        verify(effects.checks, feeds)
+        for update in effects.updates:
+            self._store(update.value, update.array)
 
     def scope(self, plan: Plan) -> AbstractContextManager[Any]:
         """What `plan` is traced and called under. A program runs where its weights are, if it has any."""
@@ -136,14 +157,17 @@ class Runtime:
         """Replace a stored value. Only a constant that was compiled into a program makes that compile again."""
         array = _known(value, prepare(value, value.type, data, "the new value"))
         with self.lock:
-            self.graph.arrays[value] = array
-            self.writes += 1
-            if value.kind is VariableType.CONSTANT:
-                self.graph.inferred.clear()
-                plans = [each for plan in self._plans.entries.values() for each in (plan, *plan.stages)]
-                if any(value in plan.baked for plan in plans):
-                    self.graph.edited()
-                value.inline = value.type.weak  # once edited, a scalar is passed like any other weight
+            self._store(value, array)
+
+    def _store(self, value: Value, array: Any) -> None:
+        self.graph.arrays[value] = array
+        self.writes += 1
+        if value.kind is VariableType.CONSTANT:
+            self.graph.inferred.clear()
+            plans = [each for plan in self._plans.entries.values() for each in (plan, *plan.stages)]
+            if any(value in plan.baked for plan in plans):
+                self.graph.edited()
+            value.inline = value.type.weak  # once edited, a scalar is passed like any other weight
 
     def configure(self, device: Any, precision: str | None) -> None:
         with self.lock:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from sdjax.ir.errors import ArgumentError, SdjaxError
-from sdjax.ops.context import Context, available, current
+from sdjax.ops.context import MEASURE, MEASURED, Context, available, current
 from sdjax.ops.problems import Problem, shape_problem
 from sdjax.ops.promotion import promote
 from sdjax.ops.registry import Op
@@ -24,6 +24,7 @@ def apply(
     if context.on_host and not op.host:
         with jax.ensure_compile_time_eval(), jax.enable_x64(True):
             return _fold_through_jax(op, params, attrs, operands)
+    context.sizing = attrs["size"] if attrs.get("size") in (MEASURE, MEASURED) else None
     token = current.set(context)
     try:
         operands = promote([op.params[name].operand for name in params], operands)
@@ -39,7 +40,7 @@ def apply(
         raise shape_problem(f"cannot run on {slots}: {error}", *range(len(operands))) from error
     finally:
         current.reset(token)
-    results = (results,) if op.results == 1 else tuple(results)
+    results = (context.counts,) if context.sizing == MEASURE else (results,) if op.results == 1 else tuple(results)
     return tuple(map(np.asarray, results)) if context.on_host else results
 
 
@@ -54,7 +55,7 @@ def _arguments(
         if param.variadic:
             args += given.get(name, [])
             continue
-        argument = given[name][0] if name in given else attrs.get(name)
+        argument = given.get(name, []) if param.listed else given[name][0] if name in given else attrs.get(name)
         if param.static and name in given:
             try:
                 argument = param.read(argument)

@@ -9,6 +9,8 @@ from sdjax.ir.errors import ArgumentError, DTypeError, SdjaxError, did_you_mean
 from sdjax.ir.graph import Graph, Node, Value, VariableType
 from sdjax.ir.origin import Origin
 from sdjax.ir.types import TensorType
+from sdjax.ops.context import MEASURE, MEASURED
+from sdjax.ops.inference import type_of
 from sdjax.ops.registry import OPS, Op
 from sdjax.ops.signature import REQUIRED, Param
 
@@ -71,15 +73,43 @@ class Builder:
                 if param.operand is None and not (param.static and holds_values(argument)):
                     attrs[param.name] = _attribute(param, argument)
                 elif argument is not None or param.default is not None:
-                    for item in argument if param.variadic else (argument,):
+                    if param.listed and not isinstance(argument, list | tuple):
+                        raise TypeError("it must be a list of tensors")
+                    for item in argument if param.listed else (argument,):
                         inputs.append(self.operand(item, origin))
                         params.append(param.name)
             except (TypeError, ValueError) as error:
                 kind = DTypeError if isinstance(error, DTypeError) else ArgumentError
                 _refuse(op, f"cannot take this {param.name}: {error}", origin, kind)
-        names = self._result_names(op, op.count_results(attrs), name, origin)
+        count = op.results if isinstance(op.results, int) else op.results(attrs | self._types(op, inputs, params))
+        if count < 1:
+            _refuse(op, "cannot tell how many results it has, or has none", origin)
+        if "size" in attrs and op.params["size"].measured and attrs["size"] is None:
+            inputs += self.add(op.name, inputs, params, attrs | {"size": MEASURE}, origin, stem="sizes").outputs
+            params, attrs = [*params, "size"], attrs | {"size": MEASURED}
+        return self.add(op.name, inputs, params, attrs, origin, count, name)
+
+    def add(
+        self,
+        op: str,
+        inputs: Sequence[Value],
+        params: Sequence[str],
+        attrs: Mapping[str, Any],
+        origin: Origin,
+        count: int = 1,
+        name: str | Sequence[str] | None = None,
+        stem: str | None = None,
+    ) -> Node:
+        """A node with `count` results, from parts that are already in order."""
+        if not isinstance(name, list | tuple):
+            first = self.name(name, stem or op)  # type: ignore[arg-type]
+            names = [first, *(self.graph.unique_name(f"{first}:{position}") for position in range(1, count))]
+        elif len(name) == count:
+            names = [self.name(each) for each in name]
+        else:
+            raise ArgumentError(f"{op} has {count} results, but was given {len(name)} names.\n  {origin}")
         outputs = tuple(Value(each, VariableType.ARRAY, origin) for each in names)
-        node = Node(op.name, tuple(inputs), tuple(params), attrs, outputs, origin)
+        node = Node(op, tuple(inputs), tuple(params), attrs, outputs, origin, self.graph.next_serial())
         self.graph.add_node(node)
         return node
 
@@ -98,15 +128,13 @@ class Builder:
         except DTypeError as error:
             raise DTypeError(f"it {error}") from None
 
-    def _result_names(self, op: Op, count: int, name: str | Sequence[str] | None, origin: Origin) -> list[str]:
-        if count < 1:
-            _refuse(op, f"must have at least one result, not {count}", origin)
-        if not isinstance(name, list | tuple):
-            first = self.name(name, op.name)  # type: ignore[arg-type]
-            return [first, *(self.graph.unique_name(f"{first}:{position}") for position in range(1, count))]
-        if len(name) != count:
-            _refuse(op, f"has {count} results, but was given {len(name)} names", origin)
-        return [self.name(each) for each in name]
+    def _types(self, op: Op, inputs: Sequence[Value], params: Sequence[str]) -> dict[str, Any]:
+        types: dict[str, Any] = {}
+        for name, param in op.params.items():
+            found = [type_of(self.graph, v) for v, p in zip(inputs, params, strict=True) if p == name and param.operand]
+            if param.listed or found:
+                types[name] = found if param.listed else found[0]
+        return types
 
 
 def holds_values(argument: Any) -> bool:

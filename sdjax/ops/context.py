@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdjax.ir.dtypes import FLOAT32, INT64, DType, HostArray, is_float
-from sdjax.ir.errors import OutOfRangeError
+from sdjax.ir.errors import ArgumentError, OutOfRangeError
 from sdjax.ops.problems import Problem
-from sdjax.ops.signature import Array
+from sdjax.ops.signature import Array, Ints
 
 
 class Requirement(NamedTuple):
@@ -38,10 +38,21 @@ def offender(values: HostArray, low: int, high: int) -> int | None:
     return greatest if greatest >= high else least if least < low else None
 
 
+MEASURE = "measure"  # as a node's `size`: the node gives only the sizes that its op's results would have
+MEASURED = "measured"  # as a node's `size`: an input from such a node gives it
+
+
 @dataclass
 class Context:
+    """What one node's rule is told, and what it leaves behind besides its results."""
+
     on_host: bool = False
+    training: bool = False
+    key: Any = None
+    sizing: str | None = None  # MEASURE or MEASURED
+    counts: Any = None
     requirements: list[Requirement] = field(default_factory=list)
+    assignments: dict[str, Array] = field(default_factory=dict)  # new values, by parameter
 
 
 current: ContextVar[Context] = ContextVar("sdjax.context")
@@ -89,3 +100,36 @@ def require_range(values: Array, low: int, high: int, complaint: str) -> None:
 def require(holds: Array, complaint: str) -> None:
     """Fail the run unless every element of the boolean `holds` is true."""
     require_range(holds.astype(np.int8), 1, 2, complaint)
+
+
+def is_training() -> bool:
+    """Whether dropout drops and batch norm uses the batch's statistics."""
+    return current.get().training
+
+
+def random_key() -> Array:
+    """This node's key, which follows from the graph's seed, the step and the loop indices. Split it if need be."""
+    key = current.get().key
+    return jax.random.key(0) if key is None else key  # inference needs only the types
+
+
+def assign(parameter: str, array: Array) -> None:
+    """Give the stored tensor that was passed as a `State` parameter a new value, from the next run on."""
+    current.get().assignments[parameter] = array
+
+
+def settle(counts: Array, size: Ints | None) -> Ints:
+    """The sizes for results that have `counts` elements, a traced integer or a vector of them.
+
+    They are the user's `size=`, to which the rule pads or cuts its results, or what an earlier stage measured.
+    """
+    context, counts = current.get(), xp.reshape(counts, -1).astype(index_dtype())
+    if context.sizing == MEASURE:
+        context.counts = counts
+        return (0,) * len(counts)
+    if size is None or len(size) not in (1, len(counts)) or min(size) < 0:
+        raise Problem(ArgumentError, f"needs as its size {len(counts)} number(s) of 0 or more, not {size}")
+    if context.sizing == MEASURED:
+        # The stage ran in another executable, where a float might have rounded the other way.
+        require(counts == xp.asarray(size, counts.dtype), "found other elements than when it counted them")
+    return size * (len(counts) // len(size))

@@ -16,17 +16,16 @@ class Op:
     params: dict[str, Param]
     methods: tuple[str, ...]
     host: bool
+    random: bool
     results: int | Callable[[Mapping[str, Any]], int]
-
-    def count_results(self, attrs: Mapping[str, Any]) -> int:
-        return self.results if isinstance(self.results, int) else self.results(attrs)
 
 
 OPS: dict[str, Op] = {}
+_TAKEN: set[str] = set()
 
 
 def op(
-    *methods: str, host: bool = False, results: int | Callable[[Mapping[str, Any]], int] = 1
+    *methods: str, host: bool = False, random: bool = False, results: int | Callable[[Mapping[str, Any]], int] = 1
 ) -> Callable[[_Rule], _Rule]:
     """Register a function as the op of its name, less any trailing underscore.
 
@@ -34,17 +33,21 @@ def op(
 
     Args:
         methods: Where users find the op: a namespace ("math"), or a namespace and another name
-            ("math.max"). "sd" is `SameDiff` itself and "var" is `SDVariable`.
+            ("math.max"). "sd" is `SameDiff` itself, "var" is `SDVariable`, and "op" holds the names
+            that `sd.op` takes.
         host: The rule is written on `xp`, so NumPy can run it when it is part of shape arithmetic.
-        results: How many tensors the rule returns, or a function of its attributes that says so.
-            Unless this is 1, the rule returns a tuple.
+        random: The rule calls `context.random_key`.
+        results: How many tensors the rule returns, or a function that says so, given the attributes and
+            the `TensorType`s of the operands by name. Unless this is 1, the rule returns a tuple.
     """
 
     def register(rule: _Rule) -> _Rule:
         name = rule.__name__.removesuffix("_")
         assert name not in OPS, f"two ops are named {name}"
         paths = tuple(path if "." in path else f"{path}.{name}" for path in methods)
-        OPS[name] = Op(name, rule, read_signature(rule), paths, host, results)
+        assert not _TAKEN.intersection(paths), f"two ops are {_TAKEN.intersection(paths)}"
+        _TAKEN.update(paths)
+        OPS[name] = Op(name, rule, read_signature(rule), paths, host, random, results)
         return rule
 
     return register

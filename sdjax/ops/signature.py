@@ -9,7 +9,7 @@ import inspect
 import numbers
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar
@@ -29,6 +29,7 @@ class Operand:
     shared: bool = True  # promoted to one dtype with the op's other shared operands
     to_float: bool = False  # integers and booleans become floats
     shape_only: bool = False  # the rule reads its shape and dtype, not its elements
+    assigned: bool = False  # the rule may give this stored tensor a new value
     may_be_known: bool = False  # a value that is fixed at trace time arrives as a NumPy array
 
 
@@ -49,15 +50,18 @@ Index: TypeAlias = Annotated[Array, Operand("iu", shared=False, may_be_known=Tru
 Loose: TypeAlias = Annotated[Array, Operand(shared=False, may_be_known=True)]
 Mask: TypeAlias = Annotated[Array, Operand("b", shared=False)]
 Other: TypeAlias = Annotated[Array, Operand(shared=False)]
+State: TypeAlias = Annotated[Array, Operand(shared=False, assigned=True)]
 Shaped: TypeAlias = Annotated[Array, Operand(shared=False, shape_only=True)]
 
 _T = TypeVar("_T")
-_STATIC = "static"
+_STATIC, _MEASURED = "static", "measured"
 Static: TypeAlias = Annotated[_T, _STATIC]
 
 Ints: TypeAlias = tuple[int, ...]  # a lone int is read as a tuple of one
 Axes: TypeAlias = Ints | None  # None is every axis
 Scalar: TypeAlias = bool | int | float
+# The parameter `size` of an op whose results' sizes depend on its data: see `context.settle`.
+Size: TypeAlias = Annotated[Ints | None, _MEASURED]
 
 REQUIRED: Any = inspect.Parameter.empty
 
@@ -70,7 +74,9 @@ class Param:
     annotation: Any  # an attribute's type, without its marker
     operand: Operand | None
     static: bool
+    measured: bool
     variadic: bool
+    listed: bool  # an operand that is a list of tensors, as `Sequence[Tensor]` or `*inputs` is
     keyword_only: bool
     default: Any
     read: Callable[[Any], Any]  # checks an attribute and makes it hashable; raises TypeError or ValueError
@@ -80,14 +86,18 @@ def read_signature(rule: Callable[..., Any]) -> dict[str, Param]:
     hints = typing.get_type_hints(rule, include_extras=True)
     params = {}
     for name, parameter in inspect.signature(rule).parameters.items():
-        annotation, marker = _split(hints[name])
+        listed = typing.get_origin(hints[name]) is Sequence
+        annotation, marker = _split(typing.get_args(hints[name])[0] if listed else hints[name])
+        variadic = parameter.kind is parameter.VAR_POSITIONAL
         operand = marker if isinstance(marker, Operand) else None
         params[name] = Param(
             name,
             annotation,
             operand,
-            static=marker == _STATIC,
-            variadic=parameter.kind is parameter.VAR_POSITIONAL,
+            static=marker in (_STATIC, _MEASURED),
+            measured=marker == _MEASURED,
+            variadic=variadic,
+            listed=listed or variadic,
             keyword_only=parameter.kind is parameter.KEYWORD_ONLY,
             default=parameter.default,
             read=_reader(object if operand else annotation),

@@ -17,9 +17,10 @@ from sdjax.train.state import UpdaterState
 
 
 class Step(NamedTuple):
-    """`run(weights, updater leaves, frozen weights, feeds) -> (weights, updater leaves, losses, checks)`.
+    """`run(weights, updater leaves, frozen weights, feeds) -> (weights, updater leaves, losses, effects)`.
 
-    Where a check on computed indices fails, it returns the weights and the leaves unchanged.
+    Where a check on computed indices fails, it returns the weights and the leaves unchanged. The effects
+    are None if there are none.
     """
 
     run: Any
@@ -39,12 +40,12 @@ def compile_step(plan: Plan, forward: Callable[..., Any], state: UpdaterState, a
     def step(weights: list[Any], leaves: list[Any], constants: list[Any], feeds: list[Any]) -> Any:
         def objective(params: dict[str, Any]) -> Any:
             stored = dict(zip((*variables, *frozen), (*(params[n] for n in names), *constants), strict=True))
-            results, checks = forward([stored[value] for value in plan.weights], feeds)
+            results, effects = forward([stored[value] for value in plan.weights], feeds)
             values = _sums(plan.outputs, results)
-            return values.sum(), (values, checks)
+            return values.sum(), (values, effects)
 
         params = dict(zip(names, weights, strict=True))
-        (total, (values, checks)), grads = jax.value_and_grad(objective, has_aux=True)(params)
+        (total, (values, effects)), grads = jax.value_and_grad(objective, has_aux=True)(params)
 
         def update() -> Any:
             # Line searches and plateau schedules ask for the extra arguments; other updaters ignore them.
@@ -56,12 +57,13 @@ def compile_step(plan: Plan, forward: Callable[..., Any], state: UpdaterState, a
             pairs = zip(jax.tree.leaves(new_state), leaves, strict=True)
             return [new_params[name] for name in names], [jnp.asarray(new, old.dtype) for new, old in pairs]
 
-        feed_checks[:] = [check for check in checks if check.feed is not None]
-        computed = [check for check in checks if check.feed is None]
+        feed_checks[:] = [check for check in effects.checks if check.feed is not None]
+        computed = [check for check in effects.checks if check.feed is None]
+        rest = effects._replace(checks=computed) if computed or effects.updates else None
         if not computed:
-            return *update(), values, computed
+            return *update(), values, rest
         valid = jnp.stack([check.holds() for check in computed]).all()
-        return *jax.lax.cond(valid, update, lambda: (weights, leaves)), values, computed
+        return *jax.lax.cond(valid, update, lambda: (weights, leaves)), values, rest
 
     compiled = jax.jit(step, donate_argnums=(0, 1)).lower(*arguments).compile()
     if any(leaf.dtype.itemsize > 4 for leaf in jax.tree.leaves(arguments)):
@@ -78,8 +80,8 @@ def summing(plan: Plan, forward: Callable[..., Any]) -> Callable[..., Any]:
     """`forward`, giving the losses as a step does."""
 
     def losses(weights: list[Any], feeds: list[Any]) -> Any:
-        results, checks = forward(weights, feeds)
-        return _sums(plan.outputs, results), checks
+        results, effects = forward(weights, feeds)
+        return _sums(plan.outputs, results), effects
 
     return losses
 

@@ -10,7 +10,9 @@ import numpy as np
 from sdjax.ir.errors import GraphError, listing
 from sdjax.ir.graph import Value, VariableType
 from sdjax.lowering.checks import verify
+from sdjax.lowering.evaluate import Mode
 from sdjax.lowering.feeds import prepare
+from sdjax.lowering.keys import key_data
 from sdjax.lowering.plan import Plan
 from sdjax.lowering.runtime import Runtime, program
 from sdjax.ops.context import offender
@@ -38,7 +40,7 @@ class _Ready:
 
     def feeds_from(self, batch: Batch) -> list[Any] | None:
         """The step's feeds, or None if this batch is not like the last."""
-        if tuple(batch) != self.keys or self.plan.fixed:
+        if tuple(batch) != self.keys or self.plan.fixed or self.plan.random:
             return None
         feeds = []
         for value, shape in self.expected:
@@ -66,18 +68,18 @@ class Trainer:
         with runtime.lock:
             stamp = (runtime.graph.revision, runtime.writes, id(config.updater), losses)
             if ready is None or ready.stamp != stamp or (feeds := ready.feeds_from(batch)) is None:
-                ready, feeds = self._prepare(stamp, config.updater, losses, batch)
+                ready, feeds = self._prepare(stamp, config, losses, batch)
             for position, low, high in ready.ranges:
                 if offender(np.asarray(feeds[position]), low, high) is not None:
                     verify(ready.step.feed_checks, dict(zip(ready.plan.feeds, feeds, strict=True)))
             state = ready.state
             with self.guard:
-                ready.weights, state.leaves, values, checks = ready.step.run(
+                ready.weights, state.leaves, values, effects = ready.step.run(
                     ready.weights, state.leaves, ready.frozen, feeds
                 )
                 runtime.graph.arrays.update(zip(state.variables, ready.weights))  # noqa: B905
-                if checks:
-                    verify(checks, {})
+                if effects is not None:
+                    runtime.commit(effects, {})
                 vars(config)["iteration_count"] += 1  # past the checks that are meant for users
         return values
 
@@ -85,25 +87,28 @@ class Trainer:
         """The losses on one batch, with no update."""
         runtime = self.runtime
         plan = runtime.plan(losses)
-        inputs = runtime.inputs(plan, self._resolve(batch))
+        mode = Mode(runtime.precision)
+        inputs = runtime.inputs(plan, self._resolve(batch), mode)
         inputs.feeds.update({value: _own(feed) for value, feed in inputs.feeds.items()})
         return runtime.execute(
-            plan, inputs, "losses", lambda: summing(plan, program(plan, inputs.fixed, runtime.precision))
+            plan, inputs, "losses", lambda: summing(plan, program(plan, inputs.fixed, mode)), commit=False
         )
 
     def _prepare(
-        self, stamp: tuple[Any, ...], updater: Any, losses: tuple[Value, ...], batch: Batch
+        self, stamp: tuple[Any, ...], config: TrainingConfig, losses: tuple[Value, ...], batch: Batch
     ) -> tuple[_Ready, list[Any]]:
         runtime = self.runtime
         plan = runtime.plan(losses)
-        inputs = runtime.inputs(plan, self._resolve(batch))
+        mode = Mode(runtime.precision, training=True)
+        key = key_data(runtime.seed, "training", config.iteration_count)
+        inputs = runtime.inputs(plan, self._resolve(batch), mode, key)
         feeds = [_own(inputs.feeds[value]) for value in plan.feeds]
         with runtime.scope(plan):
-            state = self._state_for(plan, updater)
+            state = self._state_for(plan, config.updater)
             weights, frozen = runtime.weights(state.variables), runtime.weights(frozen_weights(plan))
 
             def make() -> Step:
-                forward = program(plan, inputs.fixed, runtime.precision)
+                forward = program(plan, inputs.fixed, mode)
                 return compile_step(plan, forward, state, (weights, state.leaves, frozen, feeds))
 
             step = runtime.executables.find(plan, state.identity, *inputs, make)

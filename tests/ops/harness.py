@@ -25,6 +25,9 @@ class Case:
     half: bool = True
     batchable: bool = True
     tolerance: float = 1.0
+    training: bool = False
+    open_sizes: bool = True
+    random: bool = False
 
     def but(self, **changes):
         """This case with other expectations:
@@ -35,36 +38,44 @@ class Case:
         half: False where 16-bit floats cannot give a comparable result.
         batchable: False where the inputs' values decide a shape, which rules out the caller's jit and vmap.
         tolerance: A factor on all tolerances, for an ill-conditioned op.
+        training: True to run it in training mode.
+        open_sizes: False where the number of results follows from a size.
         """
         return dataclasses.replace(self, **changes)
 
     @property
     def arrays(self):
-        return [x for x in (*self.args, *self.kwargs.values()) if isinstance(x, np.ndarray)]
+        items = [item for x in (*self.args, *self.kwargs.values()) for item in (x if isinstance(x, list) else [x])]
+        return [item for item in items if isinstance(item, np.ndarray)]
 
-    def build(self, arrays, open_sizes=False):
-        """A graph that calls the op, its results, and the feeds for it."""
-        sd = sdjax.SameDiff(precision="highest")
+    def build(self, arrays, open_sizes=False, seed=0, through=None):
+        """A graph that calls the op, its results, and the feeds for it. `through(sd)` gives the method to call."""
+        sd = sdjax.SameDiff(seed, precision="highest")
         feeds, remaining = {}, iter(arrays)
 
         def operand(x):
             if not isinstance(x, np.ndarray):
-                return x
+                return [operand(item) for item in x] if isinstance(x, list) else x
             feeds[name := f"in{len(feeds)}"] = x = next(remaining)
             return sd.placeholder(name, [None] * x.ndim if open_sizes else x.shape, x.dtype)
 
         args, kwargs = [operand(x) for x in self.args], {key: operand(x) for key, x in self.kwargs.items()}
-        results = sd._build(OPS[self.op], args, kwargs, None)
+        results = through(sd)(*args, **kwargs) if through else sd._build(OPS[self.op], args, kwargs, None)
         return sd, as_list(results), feeds
 
 
 def case(op, reference, /, *args, **kwargs):
-    """A call of `op`, in which each NumPy array becomes a fed placeholder and all else is passed as it is.
+    """A call of `op`, in which each NumPy array, also in a list, becomes a fed placeholder. All else stays as it is.
 
     `reference` gets just the arrays, in order, with floats as float64, and returns the result or a list of
     them. It must not use sdjax or JAX. Gradients are checked against its finite differences.
     """
     return Case(op, reference, args, kwargs)
+
+
+def random_case(op, check, /, *args, **kwargs):
+    """A call of a random op. `check(*results, *arrays)` asserts their dtype, shape and distribution."""
+    return Case(op, check, args, kwargs, random=True, training=True)
 
 
 def as_list(results):

@@ -16,7 +16,8 @@ from sdjax.ops.context import Context
 from sdjax.ops.promotion import Weak
 from tests.ops.harness import all_cases, as_list
 
-CASES = all_cases()
+EVERY_CASE = all_cases()
+CASES = [case for case in EVERY_CASE if not case.random]
 TOLERANCES = {
     "float64": 1e-9,
     "float32": 2e-5,
@@ -27,10 +28,10 @@ TOLERANCES = {
 }
 
 
-def for_cases(applies=lambda case: True, sample=True):
+def for_cases(applies=lambda case: True, sample=True, cases=CASES):
     """Parametrise a test with the cases that it applies to, of which each op's first is in the sample."""
     numbers, sampled, params = collections.Counter(), set(), []
-    for case in CASES:
+    for case in cases:
         numbers[case.op] += 1
         if applies(case):
             marks = () if sample and case.op not in sampled else pytest.mark.full
@@ -71,7 +72,7 @@ def assert_results(case, actual, expected, arrays, x64=True):
 def check_output(case, arrays):
     sd, results, feeds = case.build(arrays)
     expected = reference(case, arrays)
-    assert_results(case, list(sd.output(feeds, results).values()), expected, arrays)
+    assert_results(case, list(sd.output(feeds, results, training=case.training).values()), expected, arrays)
     return results, expected
 
 
@@ -93,7 +94,7 @@ def fits_32_bits(case):
 
 
 def test_every_op_has_a_case():
-    assert {case.op for case in CASES} == set(OPS)
+    assert {case.op for case in EVERY_CASE} == set(OPS)
 
 
 def test_every_op_from_floats_to_floats_has_a_gradient_case():
@@ -109,6 +110,8 @@ def test_value_dtype_and_inferred_shape(case):
     for result, (want, dtype) in zip(results, expected, strict=True):
         assert result.dtype == dtype
         assert result.shape == want.shape or not case.batchable
+    if not case.open_sizes:
+        return
     # With every size open, building must still succeed, and claim nothing that is false.
     for result, (want, dtype) in zip(case.build(case.arrays, open_sizes=True)[1], expected, strict=True):
         assert result.dtype is None or result.dtype == dtype
@@ -148,7 +151,9 @@ def test_gradient_matches_finite_differences(case):
 
     sd, results, feeds = case.build(arrays)
     seeds = {result: c for result, c in zip(results, cotangents, strict=True) if c is not None}
-    gradients = sd.calculate_gradients(feeds, [f"in{position}" for position in positions], cotangents=seeds)
+    gradients = sd.calculate_gradients(
+        feeds, [f"in{position}" for position in positions], cotangents=seeds, training=case.training
+    )
     for position, gradient in zip(positions, gradients.values(), strict=True):
         assert (gradient.dtype, gradient.shape) == (np.float64, arrays[position].shape)
         for _ in range(3):
@@ -166,7 +171,7 @@ def check_as_function(case, x64):
     first = case.arrays if x64 else floats_as(np.float32, case.arrays)
     sd, results, feeds = case.build(first)
     with jax.enable_x64(x64):
-        fn, params = sd.as_function(results, narrow=True)
+        fn, params = sd.as_function(results, narrow=True, training=case.training)
         if not (case.batchable and feeds):
             assert_results(case, list(fn(params, feeds).values()), reference(case, first), first, x64)
             return
@@ -191,7 +196,7 @@ def test_under_jit_and_vmap_in_64_bits(case):
 @for_cases(lambda case: case.batchable and fits_32_bits(case) and differentiable(case), sample=False)
 def test_forward_and_reverse_mode_agree_in_32_bits(case):
     sd, results, feeds = case.build(floats_as(np.float32, case.arrays))
-    fn, params = sd.as_function(results, narrow=True)
+    fn, params = sd.as_function(results, narrow=True, training=case.training)
     point = {f"in{position}": feeds[f"in{position}"] for position in differentiable(case)}
 
     def objective(point):
@@ -206,3 +211,27 @@ def test_forward_and_reverse_mode_agree_in_32_bits(case):
     np.testing.assert_allclose(
         sum(np.sum(np.asarray(reverse[n]) * direction[n]) for n in point), forward, tolerance, tolerance
     )
+
+
+@for_cases(lambda case: case.random, cases=EVERY_CASE)
+def test_random_ops_have_their_distribution_and_follow_the_seed(case):
+    def draws(seed, runs):
+        sd, results, feeds = case.build(case.arrays, seed=seed)
+        found = [list(sd.output(feeds, results, training=True).values()) for _ in range(runs)]
+        assert [(r.dtype, r.ndim) for r in results] == [(x.dtype, x.ndim) for x in found[0]]
+        return found
+
+    first, second = draws(seed=0, runs=2)
+    case.reference(*first, *case.arrays)
+    assert not np.array_equal(first[0], second[0])
+    np.testing.assert_array_equal(draws(seed=0, runs=1)[0][0], first[0])
+
+
+@for_cases(lambda case: case.random and case.batchable, cases=EVERY_CASE)
+def test_random_ops_under_jit_and_vmap_in_32_bits(case):
+    sd, results, feeds = case.build(case.arrays)
+    fn, params = sd.as_function(results, narrow=True, training=True)
+    drawn = jax.jit(jax.vmap(lambda key: fn(params, feeds, key=key)))(jax.random.split(jax.random.key(0)))
+    drawn = [np.asarray(drawn[result.name]).astype(result.dtype) for result in results]
+    case.reference(*(x[0] for x in drawn), *case.arrays)
+    assert not np.array_equal(drawn[0][0], drawn[0][1])

@@ -1,6 +1,5 @@
 """Picking elements out of a tensor. Negative indices count from the end; others out of range are errors."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -124,19 +123,14 @@ def getitem(x: Tensor, *arrays: Loose, key: tuple[object, ...], bounds: Static[I
     return pick(x, tuple(items))
 
 
-def _hits(mask: Array, count: int, x: Array, axis: int) -> Iterator[Array]:
+def _hits(mask: Array, count: int, x: Array, axis: int) -> tuple[Array, ...]:
     """The coordinates of the `count` true elements of a mask over the axes of x from `axis` on."""
     need_rank(mask, 1)
     for size, expected in zip(mask.shape, x.shape[axis:], strict=False):
         if size != expected:
             raise shape_problem(f"cannot mask {{}} with {{}}: {expected} != {size}", x, mask)
     if current.get().on_host:
-        return iter(xp.nonzero(mask))
-    return iter(nonzero_coordinates(mask, count))
-
-
-def nonzero_coordinates(mask: Array, count: int) -> tuple[Array, ...]:
-    """`nonzero(mask)`, whose size an earlier stage has measured."""
-    # The stage computed the mask in another executable, where a float might have rounded the other way.
+        return xp.nonzero(mask)
+    # They were counted in another executable, where a float might have rounded the other way.
     require(xp.count_nonzero(mask) == count, "found other elements than when it counted them")
     return xp.nonzero(mask, size=count)

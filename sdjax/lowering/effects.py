@@ -1,0 +1,25 @@
+"""What a run leaves behind besides its outputs."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+
+from sdjax.ir.graph import Value
+from sdjax.lowering.checks import Check
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Update:
+    """A stored tensor's value for the next run."""
+
+    array: Any
+    value: Value = field(metadata={"static": True})
+
+
+class Effects(NamedTuple):
+    """A pytree, so that `jit` and `grad` can return it."""
+
+    checks: list[Check]
+    updates: list[Update]
