@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import os
 import pkgutil
 import zlib
 from collections.abc import Callable
@@ -108,6 +109,7 @@ def array(values, dtype=np.float32):
 
 
 def all_cases():
-    """The CASES of every module in `cases/`."""
-    modules = pkgutil.iter_modules([str(Path(__file__).with_name("cases"))])
-    return [each for module in modules for each in importlib.import_module(f"tests.ops.cases.{module.name}").CASES]
+    """The CASES of every module in `cases/`, or of those that the environment's CASES=a,b names."""
+    names = [module.name for module in pkgutil.iter_modules([str(Path(__file__).with_name("cases"))])]
+    names = os.environ["CASES"].split(",") if os.environ.get("CASES") else names
+    return [each for name in names for each in importlib.import_module(f"tests.ops.cases.{name}").CASES]
