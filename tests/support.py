@@ -17,9 +17,13 @@ def missing(reason):
     pytest.skip(reason)
 
 
+def corpus_folder():
+    return Path(os.environ.get("SDJAX_CORPUS", Path(__file__).parents[2] / "shared" / "data"))
+
+
 def corpus(name):
     """A file of the test corpus."""
-    path = Path(os.environ.get("SDJAX_CORPUS", Path(__file__).parents[2] / "shared" / "data")) / name
+    path = corpus_folder() / name
     if not path.exists():
         missing(f"the test corpus has no {name}; point SDJAX_CORPUS at it")
     return path

@@ -28,6 +28,10 @@ class SDBaseOps:
         Over several axes, it is the position in their row-major order."""
     def argwhere(self, x: Operand, *, size: int | Sequence[int] | None | SDVariable | Sequence[Any] = ..., name: str | None = ...) -> SDVariable:
         """The int64 coordinates of the elements that are not zero, one to a row. Rows of -1 pad them to `size`."""
+    def assign_variable(self, stored: Operand, value: Operand, *, name: str | None = ...) -> SDVariable:
+        """`value`, which a run that computes this also stores in a variable or constant, for the runs after it.
+
+        Within the run, other ops read the old value, unless they have a control dependency on this one."""
     def broadcast_to(self, x: Operand, shape: int | Sequence[int] | SDVariable | Sequence[Any], *, both_ways: bool = ..., name: str | None = ...) -> SDVariable:
         """x repeated to fill `shape`. With `both_ways`, the shape also stretches to fit x."""
     def cast_to(self, x: Operand, dtype: DTypeLike, *, name: str | None = ...) -> SDVariable:

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any, Self, TypeAlias
 
 import jax
 
+from sdjax.api.editing import Editing
 from sdjax.api.namespaces import SDCNN, SDNN, SDRNN, SDBitwise, SDImage, SDLinalg, SDLoss, SDMath, SDRandom
 from sdjax.api.results import keyed
 from sdjax.api.summary import headline, summary
-from sdjax.api.tensors import Name, Tensors, flatten_names
+from sdjax.api.surgery import SubGraph, replace_subgraphs, subgraphs
+from sdjax.api.tensors import Name, flatten_names
+from sdjax.ir.copying import copy_into
 from sdjax.ir.dtypes import HostArray, is_float
 from sdjax.ir.errors import ArgumentError, DTypeError, FeedError, GraphError, count, listing
-from sdjax.ir.graph import Graph, Value, VariableType
+from sdjax.ir.graph import GRADIENT, IF, Graph, Value, VariableType, bodies
 from sdjax.listeners import History
 from sdjax.lowering.cache import CAPACITY
 from sdjax.lowering.feeds import unknown_feed
@@ -21,7 +25,9 @@ from sdjax.lowering.function import GraphFunction
 from sdjax.lowering.gradients import gradients
 from sdjax.lowering.options import read_device, read_precision
 from sdjax.lowering.runtime import Runtime
+from sdjax.lowering.stepwise import panic, run_stepwise
 from sdjax.ops.inference import type_of
+from sdjax.passes.matching import OpPredicate
 from sdjax.train.config import TrainingConfig, rename_in
 from sdjax.train.loop import Fit
 from sdjax.train.trainer import Trainer
@@ -30,7 +36,7 @@ Names: TypeAlias = Name | Iterable[Name]
 Feeds: TypeAlias = Mapping[Any, Any] | None
 
 
-class SameDiff(Tensors):
+class SameDiff(Editing):
     """A graph of tensors, with its weights.
 
     Args:
@@ -57,6 +63,8 @@ class SameDiff(Tensors):
         runtime.executables.capacity = count(max_executables, "max_executables")
         super().__init__(graph, runtime)
         self._trainer = Trainer(runtime, self._fed)
+        self._functions, self._shared = {}, {}
+        self._debug_mode = False
         self._training_config: TrainingConfig | None = None
         self._unconsumed: tuple[tuple[int, int], list[Value]] = ((0, 0), [])
         self.math, self.nn, self.loss = SDMath(self), SDNN(self), SDLoss(self)
@@ -127,6 +135,45 @@ class SameDiff(Tensors):
         if self._training_config is not None:
             rename_in(self._training_config, old, value.name)
 
+    def dup(self) -> Self:
+        """An independent copy, with the weights, the training config and the updater's state."""
+        graph, copies = Graph(), dict[Value, Value]()
+        with self._runtime.lock:
+            copy_into(graph, self._graph, set(self._graph.values), copies, lambda value: value.name)
+            graph.outputs, graph.losses = (
+                [copies[v] for v in each] for each in (self._graph.outputs, self._graph.losses)
+            )
+            other = self._of(graph, self.seed, self.device, self.precision, self._runtime.executables.capacity)
+            other._runtime.draws = self._runtime.draws
+            other._training_config = self._training_config and replace(self._training_config)
+            other._trainer.state = self._trainer.state and self._trainer.state.copy(other._runtime, copies)
+        other._functions = dict(self._functions)
+        other._shared = {theirs: copies[ours] for theirs, ours in self._shared.items() if ours in copies}
+        return other
+
+    def __copy__(self) -> Self:
+        return self.dup()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self.dup()
+
+    def get_subgraphs_matching(self, predicate: OpPredicate) -> list[SubGraph]:
+        """Every match, with each op outside branches and loop bodies tried as its root."""
+        return [subgraph for _, subgraph in subgraphs(self, predicate)]
+
+    def replace_subgraphs_matching(
+        self, predicate: OpPredicate, processor: Callable[[SameDiff, SubGraph], Any]
+    ) -> Self:
+        """A copy of this graph in which each match is replaced. A match that overlaps an earlier one is left.
+
+        Args:
+            processor: `processor(copy, subgraph)` builds in the copy, and returns a variable for each of the
+                subgraph's outputs. Each takes the old one's name and place.
+        """
+        other = self.dup()
+        replace_subgraphs(other, predicate, processor)
+        return other
+
     def summary(self) -> str:
         """A table of the tensors, with their kinds, shapes, dtypes and the ops that compute them."""
         return summary(self._graph, self._default_outputs())
@@ -144,7 +191,54 @@ class SameDiff(Tensors):
         """
         asked = None if outputs is None else flatten_names(outputs)
         wanted = self._wanted(asked)
-        return keyed(wanted, self._runtime.output(tuple(wanted.values()), self._fed(feeds), training), asked)
+        values, fed = tuple(wanted.values()), self._fed(feeds)
+        if not self._debug_mode:
+            return keyed(wanted, self._runtime.output(values, fed, training), asked)
+        results = run_stepwise(
+            self._runtime, values, fed, lambda n, seen, _: panic(n, seen, nan=True, inf=False), training
+        )
+        return keyed(wanted, results, asked)
+
+    def batch_output(
+        self, feeds: Feeds = None, outputs: Names | None = None, *, output_all: bool = False
+    ) -> dict[str, HostArray]:
+        """Java's name for `output` on one batch. With `output_all`, it gives every tensor."""
+        if output_all and outputs is not None:
+            raise ArgumentError("batch_output takes outputs or output_all=True, not both.")
+        return self.output(feeds, [value.name for value in self._all_tensors()] if output_all else outputs)
+
+    @property
+    def debug_mode(self) -> bool:
+        """Whether `output` runs op by op, and raises `NonFiniteError` at the first op that gives NaN."""
+        return self._debug_mode
+
+    def enable_debug_mode(self) -> Self:
+        self._debug_mode = True
+        return self
+
+    def disable_debugging(self) -> Self:
+        self._debug_mode = False
+        return self
+
+    def grad(self, wrt: Names, of: Names | None = None, *, name: Any = None) -> Any:
+        """The gradient with respect to a tensor, as a tensor of the graph; for a list of tensors, a tuple.
+
+        It can be used like any other, also in a loss, or in `grad` again.
+
+        Args:
+            of: The tensors whose summed elements are differentiated. By default, the losses as they are now.
+        """
+        asked = [self._usable(each) for each in flatten_names(wrt)]
+        inputs = {
+            "of": self._losses() if of is None else self._floats(of, "differentiated"),
+            "wrt": self._floats(wrt, "differentiated"),
+        }
+        with self._graph.transaction():
+            found = dict(
+                zip(inputs["wrt"], self._structural(GRADIENT, inputs, {}, len(inputs["wrt"]), name), strict=True)
+            )
+        results = tuple(self._handle(found[value]) for value in asked)
+        return results[0] if isinstance(wrt, Name) else results
 
     def calculate_gradients(
         self,
@@ -168,7 +262,7 @@ class SameDiff(Tensors):
         elif not isinstance(cotangents, Mapping) or not cotangents or any(c is None for c in cotangents.values()):
             raise ArgumentError("cotangents must be a dict that gives an array for each of one or more tensors.")
         else:
-            targets = {self._value(name): cotangent for name, cotangent in cotangents.items()}
+            targets = {self._result(name): cotangent for name, cotangent in cotangents.items()}
         return keyed(
             sources, gradients(self._runtime, targets, list(sources.values()), self._fed(feeds), training), asked
         )
@@ -240,6 +334,14 @@ class SameDiff(Tensors):
             self._unconsumed = state, graph.unconsumed()
         return graph.outputs or self._unconsumed[1]
 
+    def _all_tensors(self) -> list[Value]:
+        """Those that a run can always give: none of a branch, a loop body or a side of a switch."""
+        graph = self._graph
+        sides = {
+            value for node in graph.nodes if node.op == IF for body in bodies(node) for n in body for value in n.outputs
+        }
+        return [v for v in graph.values if not (v.body or v.inline or v.type.is_list or v in sides)]
+
     def _wanted(self, names: list[Name] | None) -> dict[str, Value]:
         if names is not None:
             return self._by_name(names)
@@ -248,7 +350,12 @@ class SameDiff(Tensors):
         return {value.name: value for value in values}
 
     def _by_name(self, names: Any) -> dict[str, Value]:
-        return {value.name: value for value in map(self._value, flatten_names(names))}
+        return {value.name: value for value in map(self._result, flatten_names(names))}
+
+    def _result(self, name: Name) -> Value:
+        if (value := self._usable(name)).type.is_list:
+            raise GraphError(f"{value.name!r} is a tensor array. Ask for its stack(), or for one element.")
+        return value
 
     def _floats(self, names: Any, use: str) -> list[Value]:
         values = list(self._by_name(names).values())

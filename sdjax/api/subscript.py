@@ -51,3 +51,20 @@ def read_subscript(builder: Builder, items: list[Any], origin: Origin) -> tuple[
 
 def _is_integer(item: Any) -> bool:
     return isinstance(item, int | np.integer) and not isinstance(item, bool)
+
+
+class SDIndex:
+    """Java's subscripts, for `SDVariable.get`. Each gives the Python subscript of the same meaning."""
+
+    @staticmethod
+    def all() -> slice:
+        return slice(None)
+
+    @staticmethod
+    def point(index: int, keep_dim: bool = False) -> int | slice:
+        return slice(index, index + 1 or None) if keep_dim else index
+
+    @staticmethod
+    def interval(begin: Any, end_or_stride: Any, end: Any = ..., /) -> slice:
+        """`interval(begin, end)`, or `interval(begin, stride, end)`, with the stride in the middle as in Java."""
+        return slice(begin, end_or_stride) if end is ... else slice(begin, end, end_or_stride)

@@ -48,9 +48,9 @@ def _shown_in_place(value: Value) -> bool:
 
 
 def _call(graph: Graph, node: Node) -> str:
-    params = OPS[node.op].params
+    defaults = {name: param.default for name, param in OPS[node.op].params.items()} if node.op in OPS else {}
     inputs = [str(np.asarray(graph.arrays[v])) if _shown_in_place(v) else printable(v.name) for v in node.inputs]
-    attrs = [f"{key}={value}" for key, value in node.attrs.items() if not _is_default(value, params[key].default)]
+    attrs = [f"{key}={value}" for key, value in node.attrs.items() if not _is_default(value, defaults.get(key))]
     return f"{node.op}({', '.join(inputs + attrs)})"
 
 

@@ -27,13 +27,14 @@ from sdjax.ir.graph import Graph, Value, VariableType
 from sdjax.ir.origin import caller
 from sdjax.ir.types import TensorType, as_shape
 from sdjax.lowering.runtime import Runtime
-from sdjax.ops import Op
+from sdjax.ops import OPS, Op
 from sdjax.ops.builder import Builder, is_untyped
 from sdjax.ops.inference import check
 
 Name: TypeAlias = str | SDVariable
 ShapeLike: TypeAlias = int | Iterable[int | None]
 
+_PAIRWISE = {"reduce_max": "maximum", "reduce_min": "minimum"}  # Java's max(x, y) and min(x, y)
 _NAMED_OPS = methods_of("op")
 _NO_OPS = {
     "savev2": "No op touches a file: use sd.save(path) and sdjax.load(path).",
@@ -81,18 +82,16 @@ class Tensors(SDBaseOps):
         """
         name = self._builder.name(name)
         if value is None:
-            if shape is None or None in (sizes := as_shape(shape)):
-                raise ShapeError(f"the variable {name!r} needs a value, or a shape= with no open size.")
-            dtype = _trainable(name, FLOAT32 if dtype is None else as_dtype(dtype))
-            fixed = tuple(size or 0 for size in sizes)
+            fixed = _closed(name, shape)
+            dtype = require_trainable(name, FLOAT32 if dtype is None else as_dtype(dtype))
             array = initial_value("zero" if init is None else init, fixed, dtype, self.seed, name, (fan_in, fan_out))
         elif init is not None:
             raise ArgumentError(f"the variable {name!r} takes a value or an init, not both.")
         elif isinstance(value, tuple) and dtype is None and all(type(item) is int for item in value):
             raise ArgumentError(f"{value} could be a shape or a value: write shape={value}, or give a list.")
         else:
-            array = _own_array(name, value, FLOAT32 if dtype is None and is_untyped(value) else dtype)
-            _trainable(name, array.dtype)
+            array = own_array(name, value, FLOAT32 if dtype is None and is_untyped(value) else dtype)
+            require_trainable(name, array.dtype)
             if shape is not None and not TensorType(None, as_shape(shape)).admits(array.shape):
                 raise ShapeError(f"the value for {name!r} has the shape {array.shape}, not {shape}.")
         return self._handle(self._builder.stored(name, VariableType.VARIABLE, array, caller()))
@@ -105,8 +104,20 @@ class Tensors(SDBaseOps):
         if value is None and not isinstance(name, str):
             name, value = None, name
         name = self._builder.name(name)
-        array = _own_array(name, value, dtype)
+        array = own_array(name, value, dtype)
         return self._handle(self._builder.stored(name, VariableType.CONSTANT, array, caller()))
+
+    def zero(self, name: str | None, shape: int | Sequence[int], dtype: Any = "float32") -> SDVariable:
+        """A constant of zeros."""
+        return self.constant(name, np.zeros(_closed(name, shape), as_dtype(dtype)))
+
+    def one(self, name: str | None, shape: int | Sequence[int], dtype: Any = "float32") -> SDVariable:
+        """A constant of ones."""
+        return self.constant(name, np.ones(_closed(name, shape), as_dtype(dtype)))
+
+    def scalar(self, name: str | None, value: float, dtype: Any = None) -> SDVariable:
+        """A single number that is trained, as in Java."""
+        return self.var(name, value, shape=(), dtype=dtype)
 
     def op(self, op_name: str, /, *inputs: Any, name: Any = None, **attributes: Any) -> Any:
         """Add an op by its name in Java, such as "reduce_sum" or "randomuniform". The op reference lists them."""
@@ -185,12 +196,14 @@ class Tensors(SDBaseOps):
                 f"{value.name!r} cannot become a {kind}: it is of the kind {value.kind}, with no stored value."
             )
         if kind is VariableType.VARIABLE:
-            _trainable(value.name, value.type.dtype)
+            require_trainable(value.name, value.type.dtype)
         return [value]
 
     def _build(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], name: Any) -> Any:
         """Add a node, checked against what is known of its inputs. Every op method ends here."""
         origin = caller()
+        if op.name in _PAIRWISE and len(args) == 2 and isinstance(args[1], SDVariable):
+            op = OPS[_PAIRWISE[op.name]]
         args, kwargs = self._unwrap(args), {key: self._unwrap(argument) for key, argument in kwargs.items()}
         with self._graph.transaction():
             node = self._builder.node(op, args, kwargs, origin, name)
@@ -212,13 +225,22 @@ class Tensors(SDBaseOps):
             raise GraphError(f"{name.name!r} belongs to another graph.\n  it was {name._value.origin}")
         return name._value
 
+    def _usable(self, name: Any) -> Value:
+        """A tensor that can be read here, which one of a finished branch or loop body cannot."""
+        value = self._value(name)
+        if value.body is not None and value.body not in self._builder.bodies:
+            raise GraphError(
+                f"{value.name!r} exists only inside a branch or a loop: return it from there.\n  {value.origin}"
+            )
+        return value
+
     def _name_of(self, name: Any) -> str:
         return name if isinstance(name, str) else self._value(name).name
 
     def _unwrap(self, argument: Any) -> Any:
         """`argument` with its variables replaced by their values."""
         if isinstance(argument, SDVariable):
-            return self._value(argument)
+            return self._usable(argument)
         return [self._unwrap(item) for item in argument] if isinstance(argument, list | tuple) else argument
 
 
@@ -229,7 +251,13 @@ def flatten_names(names: Any) -> list[Any]:
     return [name for item in names for name in flatten_names(item)]
 
 
-def _own_array(name: str, data: Any, dtype: Any) -> HostArray:
+def _closed(name: str | None, shape: ShapeLike | None) -> tuple[int, ...]:
+    if shape is None or None in (sizes := as_shape(shape)):
+        raise ShapeError(f"{name!r} needs a value, or a shape with no open size.")
+    return tuple(size or 0 for size in sizes)
+
+
+def own_array(name: str, data: Any, dtype: Any) -> HostArray:
     dtype = None if dtype is None else as_dtype(dtype)
     try:
         array = as_array(data)
@@ -240,7 +268,7 @@ def _own_array(name: str, data: Any, dtype: Any) -> HostArray:
         raise DTypeError(f"the value for {name!r} {error}.\n  {caller()}") from None
 
 
-def _trainable(name: str, dtype: DType | None) -> DType:
+def require_trainable(name: str, dtype: DType | None) -> DType:
     if dtype is None or not is_float(dtype):
         raise DTypeError(
             f"{name!r} is {dtype}, but only floats can be variables. Make it a constant, or cast it.\n  {caller()}"

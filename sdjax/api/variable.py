@@ -96,6 +96,30 @@ class SDVariable(SDVariableOps):
         self._sd.add_loss_variable(self)
         return self
 
+    def convert_to_constant(self) -> Self:
+        self._sd.convert_to_constants(self)
+        return self
+
+    def convert_to_variable(self) -> Self:
+        self._sd.convert_to_variables(self)
+        return self
+
+    def get(self, *indices: Any) -> SDVariable:
+        """Java's form of `x[...]`, for `SDIndex` or any other subscripts."""
+        return self[indices]
+
+    def gradient(self, *, name: str | None = None) -> SDVariable:
+        """The gradient of the graph's losses with respect to this tensor, as a tensor. See `SameDiff.grad`."""
+        return self._sd.grad(self, name=name)
+
+    def add_control_dependency(self, *others: Any) -> Self:
+        """Have `others` computed first whenever this tensor is, and return it.
+
+        Where one of them is an `assign_variable` of a tensor that this one's op reads, it reads the new value.
+        """
+        self._sd._add_control_dependency(self, others)
+        return self
+
     def reshape(self, *shape: Any, name: str | None = None) -> SDVariable:
         """The same elements in another shape. Sizes may be variables, and one may be -1."""
         return self._sd.reshape(self, _sizes(shape), name=name)

@@ -31,6 +31,10 @@ class OutOfRangeError(SdjaxError, IndexError):
     """An index, a label or a divisor has a value that its op cannot take."""
 
 
+class NonFiniteError(SdjaxError, FloatingPointError):
+    """An op gave NaN or infinity in a run that was asked to look for them."""
+
+
 class GraphError(SdjaxError, ValueError):
     """The graph cannot do, or cannot become, what was asked."""
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import auto
-from typing import Any
+from typing import Any, NamedTuple
 
 from sdjax.ir.enums import Choice
 from sdjax.ir.errors import ArgumentError, GraphError, UnknownNameError, did_you_mean
@@ -34,6 +34,8 @@ class Value:
     node: Node | None = None
     inline: bool = False  # a constant that is compiled into the program, not passed to it
     axis_names: tuple[str | None, ...] = ()  # what an imported file calls its open axes
+    body: object = None  # what the branch or loop body that it was built in goes by; only that may use it
+    stands_for: tuple[Value, bool] | None = None  # for a region's parameter: a tensor, or (if True) one row of it
 
     @property
     def stored(self) -> bool:
@@ -41,6 +43,17 @@ class Value:
 
     def __repr__(self) -> str:
         return f"<{self.kind} {self.name!r}>"
+
+
+class Region(NamedTuple):
+    """A branch, or a loop's condition or body: whatever lies between `results` and its node's inputs."""
+
+    params: tuple[Value, ...]
+    results: tuple[Value, ...]
+
+
+# The nodes that run other nodes. They have no rule in the op registry.
+IF, WHILE, SCAN, GRADIENT = STRUCTURAL = ("if_cond", "while_loop", "scan", "gradient")
 
 
 @dataclass(eq=False, slots=True, frozen=True, repr=False)
@@ -54,13 +67,25 @@ class Node:
     outputs: tuple[Value, ...]
     origin: Origin
     serial: int = 0  # tells its random numbers from those of other nodes
+    regions: tuple[Region, ...] = ()  # what they read from outside is among the inputs, as "captured"
+    after: tuple[Value, ...] = ()  # control dependencies: computed first, though not read
+
+    def given(self, param: str) -> list[Value]:
+        """The inputs for one parameter."""
+        return [value for value, name in zip(self.inputs, self.params, strict=True) if name == param]
+
+    def reads(self) -> Iterator[Value]:
+        """Every value that must stay in the graph for this node's sake."""
+        yield from (*self.inputs, *self.after)
+        for region in self.regions:
+            yield from (*region.params, *region.results)
 
     def __repr__(self) -> str:
         return f"{self.op} {self.outputs[0].name!r}"
 
 
 class Graph:
-    """Named values and the nodes that compute them, in an order in which they can run."""
+    """Named values and the nodes that compute them, those of branches and loop bodies too, oldest first."""
 
     def __init__(self) -> None:
         self.values: list[Value] = []
@@ -86,9 +111,10 @@ class Graph:
         return [value for value in self.values if value.kind is kind]
 
     def unconsumed(self) -> list[Value]:
-        """The results that no node reads."""
-        consumed = {value for node in self.nodes for value in node.inputs}
-        return [value for node in self.nodes for value in node.outputs if value not in consumed]
+        """The tensors outside any body that an op computes and no other reads. To differentiate is not to read."""
+        consumed = {value for node in self.nodes if node.op != GRADIENT for value in node.reads()}
+        results = (value for node in self.nodes for value in node.outputs)
+        return [value for value in results if value not in consumed and not value.body and not value.type.is_list]
 
     def unique_name(self, stem: str) -> str:
         """`stem`, or the first free name of `stem_1`, `stem_2`, ..."""
@@ -122,6 +148,18 @@ class Graph:
             value.name = name
             self._by_name[name] = value
 
+    def replace_nodes(self, replacements: Mapping[Node, Node | None]) -> None:
+        """Put other nodes, with the same results, in the place of some. None removes a node and its results."""
+        dropped = {value for node, other in replacements.items() if other is None for value in node.outputs}
+        self.nodes = [other for node in self.nodes if (other := replacements.get(node, node)) is not None]
+        self.values = [value for value in self.values if value not in dropped]
+        for value in dropped:
+            del self._by_name[value.name]
+        for node in filter(None, replacements.values()):
+            for value in node.outputs:
+                value.node = node
+        self.edited()
+
     def edited(self) -> None:
         """Note a change to existing values or nodes, which outdates what was inferred or compiled."""
         self.revision += 1
@@ -154,7 +192,7 @@ class Graph:
             )
 
 
-def ancestors(values: Iterable[Value], known: Mapping[Value, object] | None = None) -> list[Node]:
+def ancestors(values: Iterable[Value], known: Container[Value] = ()) -> list[Node]:
     """The nodes that compute `values`, each after those it reads, going no further back than `known`."""
     order: list[Node] = []
     seen: set[Node] = set()
@@ -163,8 +201,25 @@ def ancestors(values: Iterable[Value], known: Mapping[Value, object] | None = No
         item = stack.pop()
         if isinstance(item, Node):
             order.append(item)
-        elif item.node is not None and item.node not in seen and not (known and item in known):
+        elif item.node is not None and item.node not in seen and item not in known:
             seen.add(item.node)
             stack.append(item.node)
-            stack.extend(reversed(item.node.inputs))
+            stack.extend(reversed((*item.node.after, *item.node.inputs)))
     return order
+
+
+def bodies(node: Node) -> list[list[Node]]:
+    """The nodes that a structural node runs: those of each region, or those that a gradient goes back through."""
+    if node.op == GRADIENT:
+        return [between(node.given("wrt"), node.given("of"))]
+    return [ancestors(region.results, set(node.inputs)) for region in node.regions]
+
+
+def between(sources: Iterable[Value], targets: Iterable[Value]) -> list[Node]:
+    """The nodes on the paths from `sources` to `targets`, in order."""
+    reached, found = set(sources), []
+    for node in ancestors(targets):
+        if not reached.isdisjoint(node.inputs):
+            reached.update(node.outputs)
+            found.append(node)
+    return found

@@ -21,6 +21,7 @@ class TensorType(NamedTuple):
     shape: Shape | None = None
     entries: Entries | None = None  # a small tensor's elements, flat, as far as they are known
     weak: bool = False  # a Python number or list, which takes the dtype of the operands beside it
+    is_list: bool = False  # a tensor array, whose shape is that of its elements stacked
 
     def admits(self, shape: tuple[int, ...]) -> bool:
         """Whether an array of this shape can have this type."""
@@ -58,6 +59,13 @@ def as_shape(spec: int | Iterable[int | None]) -> Shape:
     if len(shape) > MAX_RANK:
         raise ShapeError(f"a shape has at most {MAX_RANK} axes, not {len(shape)}.")
     return shape
+
+
+def differ(first: Shape | None, second: Shape | None) -> bool:
+    """Whether no array can have both shapes."""
+    if first is None or second is None:
+        return False
+    return len(first) != len(second) or any(a != b and None not in (a, b) for a, b in zip(first, second, strict=True))
 
 
 def show_shape(shape: Shape | None) -> str:

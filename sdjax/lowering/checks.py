@@ -1,4 +1,4 @@
-"""Range checks on indices, which XLA would otherwise clamp or fill in silence."""
+"""Checks on a traced program, above all on indices, which XLA would clamp or fill in silence."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdjax.ir.errors import OutOfRangeError
+from sdjax.ir.dtypes import is_float
+from sdjax.ir.errors import DTypeError, OutOfRangeError
 from sdjax.ir.graph import Node, Value
 from sdjax.ops.context import Requirement
 from sdjax.ops.problems import Problem
@@ -51,3 +52,10 @@ def verify(checks: Iterable[Check], feeds: Mapping[Value, Any]) -> None:
         except Problem as problem:
             source = "" if check.feed is None else f" It was fed as {check.feed.name!r}."
             raise OutOfRangeError(f"{check.node!r} {problem.text}.{source}\n  {check.node.origin}") from None
+
+
+def float_dtype(value: Value, array: Any) -> Any:
+    """The dtype of `array`, which must be one that has gradients."""
+    if not is_float(array.dtype):
+        raise DTypeError(f"{value.name!r} is {array.dtype}, and only floats have gradients.\n  {value.origin}")
+    return array.dtype

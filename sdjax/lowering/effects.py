@@ -23,3 +23,4 @@ class Effects(NamedTuple):
 
     checks: list[Check]
     updates: list[Update]
+    trips: Any = None  # in a counting run, the most steps that each unbounded loop took

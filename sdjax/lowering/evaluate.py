@@ -1,26 +1,22 @@
 """The interpreter: it traces a plan's steps into JAX, one op at a time."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from sdjax.ir.errors import GraphError
+from sdjax.ir.errors import GraphError, UnsupportedError
 from sdjax.ir.graph import Node, Value
 from sdjax.lowering.checks import Check
+from sdjax.lowering.control import HANDLERS
 from sdjax.lowering.effects import Effects, Update
-from sdjax.lowering.plan import KEY, Plan
+from sdjax.lowering.frame import Frame, Mode
+from sdjax.lowering.plan import Plan, Step
 from sdjax.ops import OPS
 from sdjax.ops.apply import apply
 from sdjax.ops.context import Context
 from sdjax.ops.problems import Problem
-from sdjax.ops.promotion import Weak
-
-
-class Mode(NamedTuple):
-    precision: str | None  # of matrix products and convolutions; None is JAX's setting
-    training: bool = False
 
 
 def evaluate(
@@ -29,37 +25,65 @@ def evaluate(
     fixed: Mapping[Value, Any],
     mode: Mode,
     nudges: Mapping[Value, jax.Array] | None = None,
+    after_step: Callable[[Frame, Step], None] | None = None,
 ) -> tuple[list[jax.Array], Effects]:
-    nudges = nudges or {}
-    host, device = {**plan.baked, **fixed}, {**plan.baked, **arguments}
-    device.update({value: _array(device[value]) + nudges[value] for value in nudges if value in device})
-    fed = {id(arguments[value]): value for value in plan.feeds}
-    effects = Effects([], [])
-    precision = mode.precision or jax.config.jax_default_matmul_precision
+    """The plan's outputs and effects.
+
+    Args:
+        arguments: The weights and feeds: tracers, or arrays for a run op by op.
+        fixed: The NumPy arrays that the program is specialised to.
+        nudges: Zeros to add to some values, which gives differentiation a handle on any tensor.
+        after_step: Called after each step outside any region.
+    """
+    frame = Frame(plan, mode, _interpret, {**plan.baked, **fixed}, {**plan.baked, **arguments}, nudges or {})
+    frame.device.update({v: frame.array(v) + nudge for v, nudge in frame.nudges.items() if v in frame.device})
+    precision = mode.precision or jax.default_matmul_precision.value
     with jax.default_matmul_precision(precision), jax.numpy_rank_promotion("allow"):
-        for node, on_host, from_host in plan.steps:
-            operands = [(host if known else device)[v] for v, known in zip(node.inputs, from_host, strict=True)]
-            context = Context(on_host, mode.training)
-            if OPS[node.op].random:
-                context.key = jax.random.fold_in(
-                    jax.random.wrap_key_data(device[KEY], impl="threefry2x32"), node.serial
-                )
-            try:
-                results = apply(OPS[node.op], node.params, node.attrs, operands, context)
-            except Problem as problem:
-                raise problem.explain(node, [operand.shape for operand in operands]) from problem.__cause__
-            effects.checks.extend(Check.of(each, node, fed.get(id(each.values))) for each in context.requirements)
-            effects.updates.extend(_update(node, name, array) for name, array in context.assignments.items())
-            for value, result in zip(node.outputs, results, strict=True):
-                if on_host:
-                    host[value] = result
-                else:
-                    device[value] = result + nudges[value] if value in nudges else result
-    return [_array(device[value]) for value in plan.outputs], effects
+        for step in plan.steps:
+            _interpret(frame, [step])
+            if after_step:
+                after_step(frame, step)
+    return [frame.array(value) for value in plan.outputs], frame.effects
 
 
-def _update(node: Node, parameter: str, array: jax.Array) -> Update:
-    value = node.inputs[node.params.index(parameter)]
+def _interpret(frame: Frame, steps: Iterable[Step]) -> None:
+    for step in steps:
+        results = HANDLERS.get(step.node.op, _apply_rule)(frame, step)
+        for value, result in zip(step.node.outputs, results, strict=True):
+            if step.on_host:
+                frame.host[value] = result
+            else:
+                frame.device[value] = result + frame.nudges[value] if value in frame.nudges else result
+
+
+def _apply_rule(frame: Frame, step: Step) -> Sequence[Any]:
+    node, op = step.node, OPS[step.node.op]
+    operands = [
+        (frame.host if known else frame.device)[v] for v, known in zip(node.inputs, step.from_host, strict=True)
+    ]
+    context = Context(step.on_host, frame.mode.training, frame.key(node) if op.random else None)
+    try:
+        results = apply(op, node.params, node.attrs, operands, context)
+    except Problem as problem:
+        raise problem.explain(node, [operand.shape for operand in operands]) from problem.__cause__
+    if not frame.replaying:
+        for requirement in context.requirements:
+            # The host can check a feed that is used as it was fed, unless that use is in a branch or a loop.
+            feeds = frame.plan.feeds if frame.report is None else ()
+            frame.check(
+                Check.of(requirement, node, next((v for v in feeds if frame.device[v] is requirement.values), None))
+            )
+        frame.effects.updates.extend(_update(frame, node, name, array) for name, array in context.assignments.items())
+    return results
+
+
+def _update(frame: Frame, node: Node, parameter: str, array: jax.Array) -> Update:
+    if frame.report is not None:
+        raise UnsupportedError(
+            f"{node!r} assigns to its {parameter} inside a branch or a loop. Return the new value from there, and "
+            f"store it outside with sd.assign_variable.\n  {node.origin}"
+        )
+    (value,) = node.given(parameter)
     if not value.stored or value.inline or array.shape != value.type.shape:
         raise GraphError(
             f"{node!r} must store an array of the shape {array.shape} in its {parameter}, so {value.name!r} must be "
@@ -67,8 +91,3 @@ def _update(node: Node, parameter: str, array: jax.Array) -> Update:
         )
     # A copy, since two stored tensors must not share a buffer that a training step donates.
     return Update(jnp.array(jax.lax.stop_gradient(array), jax.dtypes.canonicalize_dtype(value.type.dtype)), value)
-
-
-def _array(result: Any) -> jax.Array:
-    """A result as a JAX array, also where it is a baked constant."""
-    return jnp.asarray(result.array if isinstance(result, Weak) else result)

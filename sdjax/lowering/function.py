@@ -11,10 +11,10 @@ from sdjax.ir.errors import ArgumentError, DTypeError, FeedError, did_you_mean, 
 from sdjax.ir.graph import Value, VariableType
 from sdjax.lowering.cache import Executables
 from sdjax.lowering.checks import verify
-from sdjax.lowering.evaluate import Mode
 from sdjax.lowering.feeds import prepare, prepare_feeds, unknown_feed
+from sdjax.lowering.frame import Mode
 from sdjax.lowering.keys import key_data
-from sdjax.lowering.plan import KEY, Plan
+from sdjax.lowering.plan import KEY, Plan, all_steps
 from sdjax.lowering.runtime import Inputs, Runtime, program, specialise
 
 _WIDE = (np.dtype(np.float64), np.dtype(np.complex128))
@@ -37,14 +37,15 @@ class GraphFunction:
         self.__name__ = "graph_function"  # JAX's transformations name their results by it
         self._names, self._name_of, self._narrow = list(outputs), name_of, narrow
         self._plan = runtime.plan(tuple(outputs.values()))
-        self._mode, self._device = Mode(runtime.precision, training), runtime.device
+        self._mode, self._device = Mode(runtime.precision, training, reverse=True), runtime.device
         self._key, self._return_state = key_data(runtime.seed, "function", 0), return_state
         self._placeholders = {value.name: value for value in graph.of_kind(VariableType.PLACEHOLDER)}
         self._variables = {value.name: value for value in graph.of_kind(VariableType.VARIABLE)}
-        weights = {value: None for plan in (self._plan, *self._plan.stages) for value in plan.weights}
+        plans = (self._plan, *self._plan.stages)
+        weights = {value: None for plan in plans for value in plan.weights}
         self._needed = {name: value for name, value in self._variables.items() if value in weights}
         self._constants = {v: runtime.read(v) for v in weights if v.kind is VariableType.CONSTANT}
-        self._weight_names = {value: value.name for value in weights}
+        self._weight_names = {v: v.name for v in weights if not any(v in plan.baked for plan in plans)}
         self._placed_constants: dict[bool, dict[Value, jax.Array]] = {}
         self._wide = _first_wide(self._plan)
         self._executables, self._lock = Executables(runtime.executables.capacity), threading.Lock()
@@ -63,7 +64,7 @@ class GraphFunction:
         state: Mapping[str, Any] | None = None,
     ) -> Any:
         self._refuse_silent_narrowing()
-        x64 = jax.config.jax_enable_x64
+        x64 = jax.enable_x64.value
         if x64 not in self._placed_constants:
             self._placed_constants[x64] = {v: self._place(v, array) for v, array in self._constants.items()}
         weights = self._placed_constants[x64] | self._read_params(params) | self._read_state(state or {})
@@ -97,7 +98,7 @@ class GraphFunction:
     def _read_state(self, state: Mapping[str, Any]) -> dict[Value, Any]:
         known = {name: value for value, name in self._weight_names.items()} if state else {}
         for name in state.keys() - known.keys():
-            raise FeedError(f"state has {name!r}, which this function does not read.{did_you_mean(str(name), known)}")
+            raise FeedError(f"state has {name!r}, which this function cannot take.{did_you_mean(str(name), known)}")
         return {known[n]: prepare(known[n], known[n].type, x, "the state", narrow=True) for n, x in state.items()}
 
     def _read_params(self, params: Mapping[str, Any]) -> dict[Value, Any]:
@@ -126,7 +127,7 @@ class GraphFunction:
             return jax.device_put(prepare(value, value.type, array, "the stored value", narrow=True), self._device)
 
     def _refuse_silent_narrowing(self) -> None:
-        if self._wide is not None and not self._narrow and not jax.config.jax_enable_x64:
+        if self._wide is not None and not self._narrow and not jax.enable_x64.value:
             raise DTypeError(
                 f"{self._wide.name!r} is float64, but JAX's 64-bit types are off, so this function would compute "
                 "in float32. Make and call it under `with jax.enable_x64(True):`, or accept float32 with "
@@ -137,12 +138,12 @@ class GraphFunction:
 def _first_wide(plan: Plan) -> Value | None:
     """A value that was declared as 64-bit floats. What only promotion widens follows the caller's setting."""
     for each in (plan, *plan.stages):
-        on_device = [step for step in each.steps if not step.on_host]
+        on_device = [step for step in all_steps(each.steps) if not step.on_host]
         read = [v for step in on_device for v, known in zip(step.node.inputs, step.from_host, strict=True) if not known]
         for value in (*read, *each.outputs):
             if value.type.dtype is not None and value.type.dtype in _WIDE and not value.type.weak:
                 return value
-        for node, _, _ in on_device:
+        for node, *_ in on_device:
             if any(isinstance(attr, np.dtype) and attr in _WIDE for attr in node.attrs.values()):
                 return node.outputs[0]
     return None

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdjax.ir.dtypes import HostArray, is_float
-from sdjax.ir.errors import DTypeError
+from sdjax.ir.dtypes import HostArray
 from sdjax.ir.graph import Value
 from sdjax.ir.types import TensorType
-from sdjax.lowering.evaluate import Mode
+from sdjax.lowering.checks import float_dtype
 from sdjax.lowering.feeds import prepare
+from sdjax.lowering.frame import Mode
 from sdjax.lowering.runtime import Runtime, program
 
 
@@ -25,6 +25,7 @@ def gradients(
     plan = runtime.plan((*targets, *wrt))
     mode = Mode(runtime.precision, training)
     inputs = runtime.inputs(plan, fed, mode)
+    mode = runtime.counted(plan, inputs, mode._replace(reverse=True))
     given = {v: prepare(v, TensorType(), c, "the cotangent") for v, c in cotangents.items() if c is not None}
 
     def make() -> Any:
@@ -55,13 +56,6 @@ def gradients(
         plan, inputs, purpose, make, [np.asarray(array) for array in given.values()], commit=False
     )
     return [np.asarray(result).copy() for result in results]
-
-
-def float_dtype(value: Value, array: Any) -> Any:
-    """The dtype of `array`, which must be one that has gradients."""
-    if not is_float(array.dtype):
-        raise DTypeError(f"{value.name!r} is {array.dtype}, and only floats have gradients.\n  {value.origin}")
-    return array.dtype
 
 
 def _seed(target: Value, result: jax.Array, cotangent: jax.Array | None) -> jax.Array:

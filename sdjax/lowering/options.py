@@ -33,4 +33,4 @@ def read_device(device: object) -> Any:
 
 
 def default_device() -> Any:
-    return read_device(jax.config.jax_default_device) or jax.local_devices()[0]
+    return read_device(jax.default_device.value) or jax.local_devices()[0]

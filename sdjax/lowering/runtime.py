@@ -14,8 +14,9 @@ from sdjax.ir.graph import Graph, Value, VariableType
 from sdjax.lowering.cache import BoundedCache, Executables
 from sdjax.lowering.checks import verify
 from sdjax.lowering.effects import Effects
-from sdjax.lowering.evaluate import Mode, evaluate
+from sdjax.lowering.evaluate import evaluate
 from sdjax.lowering.feeds import prepare, prepare_feeds
+from sdjax.lowering.frame import Mode
 from sdjax.lowering.keys import key_data
 from sdjax.lowering.options import default_device
 from sdjax.lowering.plan import KEY, Plan, make_plan
@@ -103,7 +104,23 @@ class Runtime:
 
     def run(self, plan: Plan, inputs: Inputs, mode: Mode, *, commit: bool = True) -> list[jax.Array]:
         """The plan's outputs, from one XLA executable."""
+        mode = self.counted(plan, inputs, mode)
         return self.execute(plan, inputs, mode, lambda: program(plan, inputs.fixed, mode), commit=commit)
+
+    def counted(self, plan: Plan, inputs: Inputs, mode: Mode) -> Mode:
+        """`mode`, with bounds for the unbounded loops if reverse mode must go through them."""
+        if not (plan.differentiates_unbounded or (mode.reverse and plan.unbounded)):
+            return mode
+        counting = mode._replace(reverse=False, counting=True)
+
+        def count(weights: list[Any], feeds: list[Any]) -> Any:
+            effects = program(plan, inputs.fixed, counting)(weights, feeds)[1]
+            return effects.trips, Effects([], [])
+
+        trips = self.execute(plan, inputs, counting, lambda: count)
+        trips = [0] * len(plan.unbounded) if trips is None else np.asarray(trips).tolist()
+        # Powers of two, so that a few executables serve all counts.
+        return mode._replace(bounds=tuple(1 << max(steps - 1, 0).bit_length() for steps in trips))
 
     def execute(
         self, plan: Plan, inputs: Inputs, purpose: Any, make: Callable[[], Any], *more: Any, commit: bool = True

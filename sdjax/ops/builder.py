@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from sdjax.ir.dtypes import INT64, HostArray, as_array, as_dtype
 from sdjax.ir.errors import ArgumentError, DTypeError, SdjaxError, did_you_mean
-from sdjax.ir.graph import Graph, Node, Value, VariableType
+from sdjax.ir.graph import Graph, Node, Region, Value, VariableType
 from sdjax.ir.origin import Origin
 from sdjax.ir.types import TensorType
 from sdjax.ops.context import MEASURE, MEASURED
@@ -21,13 +21,18 @@ class Builder:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.prefix = ""
+        self.bodies: list[object] = []  # the branches and loop bodies that are being built, outermost first
+
+    @property
+    def body(self) -> object:
+        return self.bodies[-1] if self.bodies else None
 
     @contextmanager
-    def scope(self, name: str) -> Iterator[str]:
-        """Put `name/` before the names that are made in the block."""
+    def scope(self, name: str, *, absolute: bool = False) -> Iterator[str]:
+        """Put `name/` before the names that are made in the block, after the open scopes unless it is `absolute`."""
         if not isinstance(name, str) or not name.strip("/"):
             raise ArgumentError(f"a name scope needs a non-empty string, not {name!r}.")
-        outer, self.prefix = self.prefix, f"{self.prefix}{name.rstrip('/')}/"
+        outer, self.prefix = self.prefix, f"{'' if absolute else self.prefix}{name.rstrip('/')}/"
         try:
             yield self.prefix[:-1]
         finally:
@@ -99,6 +104,7 @@ class Builder:
         count: int = 1,
         name: str | Sequence[str] | None = None,
         stem: str | None = None,
+        regions: Sequence[Region] = (),
     ) -> Node:
         """A node with `count` results, from parts that are already in order."""
         if not isinstance(name, list | tuple):
@@ -108,8 +114,8 @@ class Builder:
             names = [self.name(each) for each in name]
         else:
             raise ArgumentError(f"{op} has {count} results, but was given {len(name)} names.\n  {origin}")
-        outputs = tuple(Value(each, VariableType.ARRAY, origin) for each in names)
-        node = Node(op, tuple(inputs), tuple(params), attrs, outputs, origin, self.graph.next_serial())
+        outputs = tuple(Value(each, VariableType.ARRAY, origin, body=self.body) for each in names)
+        node = Node(op, tuple(inputs), tuple(params), attrs, outputs, origin, self.graph.next_serial(), tuple(regions))
         self.graph.add_node(node)
         return node
 
@@ -176,7 +182,7 @@ def _bind(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], origin: Origin
             if param.name in kwargs:
                 _refuse(op, f"got {param.name} twice", origin)
             if param.name == "axis" and isinstance(args[taken], Value):
-                # sd.max(x, y) could be meant element-wise.
+                # sd.sum(x, y) could be meant element-wise.
                 _refuse(op, "takes a variable as its axis only by keyword: axis=...", origin)
             taken += 1
             yield param, args[taken - 1]

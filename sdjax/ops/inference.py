@@ -15,13 +15,14 @@ import numpy as np
 
 from sdjax.ir.dtypes import is_float, kind_of
 from sdjax.ir.errors import DTypeError
-from sdjax.ir.graph import Graph, Node, Value, VariableType, ancestors
+from sdjax.ir.graph import STRUCTURAL, Graph, Node, Value, VariableType, ancestors
 from sdjax.ir.types import SMALL, TensorType
 from sdjax.ops.apply import apply
 from sdjax.ops.context import Context
 from sdjax.ops.problems import Problem
 from sdjax.ops.promotion import Weak
 from sdjax.ops.registry import OPS, Op
+from sdjax.ops.structure import parameter_type, result_types
 
 Types = tuple[TensorType, ...]
 Guess = tuple[int, ...]
@@ -48,13 +49,21 @@ def check(graph: Graph, node: Node) -> None:
 
 
 def _leaf_type(graph: Graph, value: Value) -> TensorType:
+    if value.stands_for:
+        return parameter_type(type_of(graph, value.stands_for[0]), value.stands_for[1])
     if value.kind is VariableType.CONSTANT and (array := graph.arrays[value]).size <= SMALL:
         return value.type._replace(entries=tuple(np.asarray(array).ravel().tolist()))
     return value.type
 
 
 def _infer_node(graph: Graph, node: Node) -> Problem | None:
-    op = OPS[node.op]
+    if node.op in STRUCTURAL:
+        graph.inferred.update(zip(node.outputs, result_types(node, functools.partial(type_of, graph)), strict=True))
+        return None
+    if (op := OPS[node.op]).infer:
+        given = {name: type_of(graph, value) for name, value in zip(node.params, node.inputs, strict=True)}
+        graph.inferred[node.outputs[0]] = op.infer(**{**node.attrs, **given})
+        return None
     inputs = _essentials(op, node.params, [type_of(graph, value) for value in node.inputs])
     attrs = node.attrs
     outcome = _infer(_Call(op, node.params, tuple(attrs.items()), tuple(map(type, attrs.values())), inputs))

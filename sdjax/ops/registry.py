@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from sdjax.ir.types import TensorType
 from sdjax.ops.signature import Param, read_signature
 
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
@@ -18,6 +19,7 @@ class Op:
     host: bool
     random: bool
     results: int | Callable[[Mapping[str, Any]], int]
+    infer: Callable[..., TensorType] | None
 
 
 OPS: dict[str, Op] = {}
@@ -25,7 +27,11 @@ _TAKEN: set[str] = set()
 
 
 def op(
-    *methods: str, host: bool = False, random: bool = False, results: int | Callable[[Mapping[str, Any]], int] = 1
+    *methods: str,
+    host: bool = False,
+    random: bool = False,
+    results: int | Callable[[Mapping[str, Any]], int] = 1,
+    infer: Callable[..., TensorType] | None = None,
 ) -> Callable[[_Rule], _Rule]:
     """Register a function as the op of its name, less any trailing underscore.
 
@@ -39,6 +45,8 @@ def op(
         random: The rule calls `context.random_key`.
         results: How many tensors the rule returns, or a function that says so, given the attributes and
             the `TensorType`s of the operands by name. Unless this is 1, the rule returns a tuple.
+        infer: For an op on tensor arrays, which cannot be traced on abstract arrays: its result's type, given
+            the same by keyword.
     """
 
     def register(rule: _Rule) -> _Rule:
@@ -47,7 +55,7 @@ def op(
         paths = tuple(path if "." in path else f"{path}.{name}" for path in methods)
         assert not _TAKEN.intersection(paths), f"two ops are {_TAKEN.intersection(paths)}"
         _TAKEN.update(paths)
-        OPS[name] = Op(name, rule, read_signature(rule), paths, host, random, results)
+        OPS[name] = Op(name, rule, read_signature(rule), paths, host, random, results, infer)
         return rule
 
     return register

@@ -21,7 +21,7 @@ _MASKING = -1e4  # what BERT adds to the scores that it hides; later models add 
 def find_weights(graph: Graph, candidates: Iterable[Value]) -> list[Value]:
     """The candidates that training should change: not scalars, masks, or what only shapes are made from."""
     uses: dict[Value, list[Node]] = defaultdict(list)
-    for node in graph.nodes:
+    for node in (node for node in graph.nodes if node.op in OPS):
         for value, name in zip(node.inputs, node.params, strict=True):
             if (operand := OPS[node.op].params[name].operand) is not None and not operand.shape_only:
                 uses[value].append(node)

@@ -146,7 +146,7 @@ class Fit:
 
 
 def _sum(values: list[Any]) -> HostArray:
-    return np.sum([np.asarray(each) for each in values], axis=0, dtype=np.float64)
+    return np.array([np.asarray(each) for each in values], np.float64).sum(axis=0)
 
 
 def _millis_since(start: float) -> float:

@@ -10,8 +10,7 @@ import numpy as np
 import optax
 
 from sdjax.ir.graph import Value, VariableType
-from sdjax.lowering.checks import Check
-from sdjax.lowering.gradients import float_dtype
+from sdjax.lowering.checks import Check, float_dtype
 from sdjax.lowering.plan import Plan
 from sdjax.train.state import UpdaterState
 

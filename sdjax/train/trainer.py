@@ -10,8 +10,8 @@ import numpy as np
 from sdjax.ir.errors import GraphError, listing
 from sdjax.ir.graph import Value, VariableType
 from sdjax.lowering.checks import verify
-from sdjax.lowering.evaluate import Mode
 from sdjax.lowering.feeds import prepare
+from sdjax.lowering.frame import Mode
 from sdjax.lowering.keys import key_data
 from sdjax.lowering.plan import Plan
 from sdjax.lowering.runtime import Runtime, program
@@ -40,7 +40,7 @@ class _Ready:
 
     def feeds_from(self, batch: Batch) -> list[Any] | None:
         """The step's feeds, or None if this batch is not like the last."""
-        if tuple(batch) != self.keys or self.plan.fixed or self.plan.random:
+        if tuple(batch) != self.keys or self.plan.fixed or self.plan.random or self.plan.unbounded:
             return None
         feeds = []
         for value, shape in self.expected:
@@ -89,9 +89,10 @@ class Trainer:
         plan = runtime.plan(losses)
         mode = Mode(runtime.precision)
         inputs = runtime.inputs(plan, self._resolve(batch), mode)
+        mode = runtime.counted(plan, inputs, mode)
         inputs.feeds.update({value: _own(feed) for value, feed in inputs.feeds.items()})
         return runtime.execute(
-            plan, inputs, "losses", lambda: summing(plan, program(plan, inputs.fixed, mode)), commit=False
+            plan, inputs, ("losses", mode), lambda: summing(plan, program(plan, inputs.fixed, mode)), commit=False
         )
 
     def _prepare(
@@ -102,6 +103,7 @@ class Trainer:
         mode = Mode(runtime.precision, training=True)
         key = key_data(runtime.seed, "training", config.iteration_count)
         inputs = runtime.inputs(plan, self._resolve(batch), mode, key)
+        mode = runtime.counted(plan, inputs, mode._replace(reverse=True))
         feeds = [_own(inputs.feeds[value]) for value in plan.feeds]
         with runtime.scope(plan):
             state = self._state_for(plan, config.updater)
@@ -111,7 +113,7 @@ class Trainer:
                 forward = program(plan, inputs.fixed, mode)
                 return compile_step(plan, forward, state, (weights, state.leaves, frozen, feeds))
 
-            step = runtime.executables.find(plan, state.identity, *inputs, make)
+            step = runtime.executables.find(plan, (state.identity, mode), *inputs, make)
         expected = [(value, feed.shape) for value, feed in zip(plan.feeds, feeds, strict=True)]
         ranges = [(plan.feeds.index(check.feed), *check.bounds[:2]) for check in step.feed_checks]
         self.state = state

@@ -43,7 +43,7 @@ MISTAKES = [
     (lambda sd: sd["x"].sum(keepdim=True), sdjax.ArgumentError, "Did you mean 'keepdims'?"),
     (lambda sd: sd["x"].sum(1, True), sdjax.ArgumentError, "keepdims= go by keyword"),
     (lambda sd: sd["x"].sum(1.5), sdjax.ArgumentError, "whole number"),
-    (lambda sd: sd.max(sd["y"], sd["y"]), sdjax.ArgumentError, "axis=..."),
+    (lambda sd: sd.sum(sd["y"], sd["y"]), sdjax.ArgumentError, "axis=..."),
     (lambda sd: sd.concat(0, sd["x"], sd["x"]), sdjax.ArgumentError, "needs axis="),
     (lambda sd: sd.nn.relu(sd["x"], sd["b"]), sdjax.ArgumentError, "not a variable"),
     (lambda sd: sd["x"].astype("flaot32"), sdjax.DTypeError, "Did you mean 'float32'?"),

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import sdjax
-from sdjax.lowering.evaluate import Mode
+from sdjax.lowering.frame import Mode
 from tests.support import classifier
 
 X = np.arange(8, dtype=np.float32).reshape(2, 4)

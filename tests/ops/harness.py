@@ -1,6 +1,7 @@
 """How an op declares its test cases. `test_generic.py` runs every check on each of them."""
 
 import dataclasses
+import functools
 import importlib
 import os
 import pkgutil
@@ -29,6 +30,8 @@ class Case:
     training: bool = False
     open_sizes: bool = True
     random: bool = False
+    exact_shape: bool = True
+    call: Callable | None = None
 
     def but(self, **changes):
         """This case with other expectations:
@@ -39,6 +42,8 @@ class Case:
         half: False where 16-bit floats cannot give a comparable result.
         batchable: False where the inputs' values decide a shape, which rules out the caller's jit and vmap.
         tolerance: A factor on all tolerances, for an ill-conditioned op.
+        call: `call(sd, *args)` builds the results, for an op that cannot stand alone.
+        exact_shape: False where inference cannot know the sizes of the results.
         training: True to run it in training mode.
         open_sizes: False where the number of results follows from a size.
         """
@@ -61,6 +66,7 @@ class Case:
             return sd.placeholder(name, [None] * x.ndim if open_sizes else x.shape, x.dtype)
 
         args, kwargs = [operand(x) for x in self.args], {key: operand(x) for key, x in self.kwargs.items()}
+        through = through or (self.call and (lambda sd: functools.partial(self.call, sd)))
         results = through(sd)(*args, **kwargs) if through else sd._build(OPS[self.op], args, kwargs, None)
         return sd, as_list(results), feeds
 

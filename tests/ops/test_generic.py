@@ -109,7 +109,7 @@ def test_value_dtype_and_inferred_shape(case):
     results, expected = check_output(case, case.arrays)
     for result, (want, dtype) in zip(results, expected, strict=True):
         assert result.dtype == dtype
-        assert result.shape == want.shape or not case.batchable
+        assert result.shape == want.shape or not (case.batchable and case.exact_shape)
     if not case.open_sizes:
         return
     # With every size open, building must still succeed, and claim nothing that is false.

@@ -1,0 +1,56 @@
+"""A tensor array as it is traced."""
+
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from sdjax.ir.dtypes import DType
+from sdjax.ops.problems import shape_problem
+from sdjax.ops.signature import Array, Operand
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class TensorList:
+    """Either a growing tuple of `items` of any shapes, or a fixed number of `rows`, which loops can carry."""
+
+    dtype: DType = field(metadata={"static": True})
+    items: tuple[Array | None, ...] | None = None
+    rows: Array | None = None  # None until the first write shows the elements' shape
+    written: Any = None  # a boolean for each row
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.size,) if self.rows is None else self.rows.shape
+
+    @property
+    def size(self) -> int:
+        return len(self.written if self.items is None else self.items)
+
+    @property
+    def shapeless(self) -> bool:
+        return self.items is None and self.rows is None
+
+    def shaped(self, element_shape: tuple[int, ...]) -> "TensorList":
+        """This list with room for its rows, if it had none."""
+        return replace(self, rows=jnp.zeros((self.size, *element_shape), self.dtype)) if self.shapeless else self
+
+    def dense(self) -> tuple[Array, Array]:
+        """The elements stacked, and which of them were written."""
+        if self.rows is not None:
+            return self.rows, self.written
+        present = [item for item in self.items or () if item is not None]
+        if len(shapes := {item.shape for item in present}) > 1:
+            raise shape_problem(f"needs elements of one shape, but {{}} has {sorted(shapes)}", self)
+        if not present and self.size:
+            raise shape_problem("reads {} before anything is written to it; give it an element_shape=", self)
+        if not present:
+            return jnp.zeros(0, self.dtype), jnp.zeros(0, bool)
+        items = self.items or ()
+        rows = jnp.stack([jnp.zeros_like(present[0]) if item is None else item for item in items])
+        return rows, jnp.array([item is not None for item in items])
+
+
+Listed: TypeAlias = Annotated[TensorList, Operand(shared=False)]

@@ -1,0 +1,34 @@
+"""Putting new values in the place of old ones."""
+
+from collections.abc import Collection, Mapping
+
+from sdjax.ir.copying import reachable, rewired
+from sdjax.ir.graph import Graph, Node, Value
+
+
+def substitute(
+    graph: Graph, new: Mapping[Value, Value], removable: Collection[Node], spared: Mapping[Node, Collection[Value]]
+) -> None:
+    """Make all that read a key of `new` read its value, which must be a fresh result and takes over its name.
+
+    Args:
+        removable: Nodes to remove if nothing needs them any more.
+        spared: For some nodes, the old values that they go on reading.
+    """
+    changed: dict[Node, Node | None] = {}
+    for node in graph.nodes:
+        kept = spared.get(node, ())
+        if any(value in new and value not in kept for value in node.reads()):
+            changed[node] = rewired(node, lambda v, kept=kept: v if v in kept else new.get(v, v))  # type: ignore[misc]
+    for value in graph.values:
+        if value.stands_for and value.stands_for[0] in new:
+            value.stands_for = new[value.stands_for[0]], value.stands_for[1]
+    graph.outputs, graph.losses = ([new.get(value, value) for value in each] for each in (graph.outputs, graph.losses))
+    for old, replacement in new.items():
+        name = old.name
+        graph.rename(old, graph.unique_name(f"{name}/replaced"))
+        graph.rename(replacement, name)
+    doubtful = {value for node in removable for value in node.outputs}
+    graph.replace_nodes(changed)
+    needed = reachable(value for value in graph.values if value not in doubtful)
+    graph.replace_nodes({node: None for node in graph.nodes if needed.isdisjoint(node.outputs)})
