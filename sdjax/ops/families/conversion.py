@@ -3,23 +3,26 @@
 from jax import lax
 
 from sdjax.ir.dtypes import DType, kind_of
+from sdjax.ops.context import available, require, xp
+from sdjax.ops.geometry import stretches_to
+from sdjax.ops.problems import dtype_problem, shape_problem
 from sdjax.ops.registry import op
-from sdjax.ops.signature import Array, Shaped, Tensor
+from sdjax.ops.signature import Array, Float, Real, Shaped, Tensor
 
 
-@op("sd", host=True)
+@op("sd", "op", "op.noop", host=True)
 def identity(x: Tensor) -> Array:
     """x itself, under another name."""
     return x
 
 
-@op("sd", "var")
+@op("sd", "var", "op")
 def stop_gradient(x: Tensor) -> Array:
     """x itself, treated as a constant by differentiation."""
     return lax.stop_gradient(x)
 
 
-@op("sd.cast_to", "var.cast_to", "var.astype", host=True)
+@op("sd.cast_to", "var.cast_to", "var.astype", "op", host=True)
 def cast(x: Tensor, dtype: DType) -> Array:
     """x as another dtype. Floats become integers by rounding toward zero."""
     return (x.real if kind_of(x.dtype) == "c" and kind_of(dtype) in "iuf" else x).astype(dtype)
@@ -29,3 +32,33 @@ def cast(x: Tensor, dtype: DType) -> Array:
 def cast_like(x: Tensor, like: Shaped) -> Array:
     """x in the dtype of `like`."""
     return cast(x, like.dtype)
+
+
+@op("op", "op.old_assign", host=True)
+def assign(x: Shaped, y: Tensor) -> Array:
+    """A new tensor: y, broadcast to the shape of x and cast to its dtype. x does not change."""
+    stretches_to(y, x)
+    return xp.broadcast_to(cast(y, available(x.dtype)), x.shape)
+
+
+@op("op")
+def bitcast(x: Real, dtype: DType) -> Array:
+    """The bits of x, read as integers or floats of another dtype. It has no gradient.
+
+    A narrower dtype adds a last axis for the pieces, least significant first; a wider one consumes such an axis.
+    Under `as_function`, 64-bit dtypes keep their width only if JAX's x64 setting is on.
+    """
+    if kind_of(dtype) not in "iuf":
+        raise dtype_problem(f"can read the bits of {{}} as integers or floats, but not as {dtype}", x)
+    pieces = dtype.itemsize // x.dtype.itemsize
+    if pieces > 1 and x.shape[-1:] != (pieces,):
+        reason = f"{x.shape[-1:]} != {(pieces,)}"
+        raise shape_problem(f"needs a last axis of size {pieces} in {{}} to make {dtype} of {x.dtype}: {reason}", x)
+    return lax.bitcast_convert_type(x, dtype)
+
+
+@op("op")
+def check_numerics(x: Float, message: str = "") -> Array:
+    """x itself. The run fails, quoting `message`, if x holds a NaN or an infinity; under your own `jit` it cannot."""
+    require(xp.isfinite(x).all(), "found a NaN or an infinity" + (f": {message.rstrip('.')}" if message else ""))
+    return x

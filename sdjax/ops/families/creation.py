@@ -4,13 +4,13 @@ import math
 
 import numpy as np
 
-from sdjax.ir.dtypes import FLOAT32, FLOAT64, DType, convert, kind_of
+from sdjax.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType, convert, kind_of
 from sdjax.ir.errors import ArgumentError, DTypeError
-from sdjax.ops.context import available, index_dtype, xp
+from sdjax.ops.context import available, index_dtype, require_range, settle, xp
 from sdjax.ops.geometry import need_sizes, one_axis
 from sdjax.ops.problems import Problem, dtype_problem
 from sdjax.ops.registry import op
-from sdjax.ops.signature import Array, Index, Ints, Scalar, Shaped, Static
+from sdjax.ops.signature import Array, Index, Ints, Scalar, Shaped, Size, Static
 
 
 def scalar(value: Scalar, dtype: DType) -> Array:
@@ -21,26 +21,38 @@ def scalar(value: Scalar, dtype: DType) -> Array:
         raise dtype_problem(f"cannot hold {value} in {dtype}") from None
 
 
-@op("sd", host=True)
+@op("sd", "op", host=True)
 def fill(shape: Static[Ints], dtype: DType = FLOAT32, value: Scalar = 0) -> Array:
     """A tensor in which every element is `value`."""
     need_sizes(shape)
     return xp.full(shape, scalar(value, dtype))
 
 
-@op("sd", host=True)
+@op("op", host=True)
+def create(shape: Static[Ints], dtype: DType = FLOAT32) -> Array:
+    """A tensor of zeros."""
+    return fill(shape, dtype)
+
+
+@op("var.assign", host=True)
+def fill_like(x: Shaped, value: Scalar) -> Array:
+    """A new tensor with the shape and dtype of x, in which every element is `value`. x does not change."""
+    return fill(x.shape, available(x.dtype), value)
+
+
+@op("sd", "op.zeroslike", host=True)
 def zeros_like(x: Shaped, dtype: DType | None = None) -> Array:
     """Zeros in the shape of x, and by default in its dtype."""
     return xp.zeros(x.shape, available(x.dtype) if dtype is None else dtype)
 
 
-@op("sd", host=True)
+@op("sd", "op.ones_as", host=True)
 def ones_like(x: Shaped, dtype: DType | None = None) -> Array:
     """Ones in the shape of x, and by default in its dtype."""
     return xp.ones(x.shape, available(x.dtype) if dtype is None else dtype)
 
 
-@op("sd", host=True)
+@op("sd", "op", host=True)
 def range_(start: Static[Scalar], stop: Static[Scalar], step: Static[Scalar] = 1, dtype: DType | None = None) -> Array:
     """start, start + step, ... short of stop. The dtype defaults to int64 for integers, else float32."""
     if step == 0 or not all(map(math.isfinite, (start, stop, step))):
@@ -62,7 +74,35 @@ def range_like(start: Static[Scalar], stop: Static[Scalar], step: Static[Scalar]
     return range_(start, stop, step, available(like.dtype))
 
 
-@op("sd")
+@op("sd", "op.lin_space", "op.linspace_random", host=True)
+def linspace(start: Static[Scalar], stop: Static[Scalar], number: Static[int], dtype: DType = FLOAT32) -> Array:
+    """`number` evenly spaced values from start to stop, both included. Integer dtypes round toward zero.
+
+    As in `range`, the ends are fixed when the graph is compiled, and get no gradient.
+    """
+    need_sizes([number])
+    if not math.isfinite(stop - start):
+        raise Problem(ArgumentError, f"cannot space values from {start} to {stop}")
+    for end in (start, stop):
+        scalar(int(end) if kind_of(dtype) in "iu" else end, dtype)
+    work = available(FLOAT64)
+    values = scalar(start, work) + xp.arange(number, dtype=work) * scalar((stop - start) / max(number - 1, 1), work)
+    if number > 1:  # the last value is stop, whatever the rounding
+        values = xp.concatenate([values[:-1], scalar(stop, work)[None]])
+    return values.astype(dtype)
+
+
+@op("math", "op", host=True)
+def eye(
+    rows: Static[int], cols: Static[int | None] = None, dtype: DType = FLOAT32, batch_shape: Static[Ints] = ()
+) -> Array:
+    """Identity matrices, of the shape [*batch_shape, rows, cols]. They are square unless `cols` is given."""
+    shape = (*batch_shape, rows, rows if cols is None else cols)
+    need_sizes(shape)
+    return xp.broadcast_to(xp.eye(*shape[-2:], dtype=dtype), shape)
+
+
+@op("sd", "op.onehot")
 def one_hot(
     indices: Index,
     depth: Static[int],
@@ -79,3 +119,15 @@ def one_hot(
     hits = xp.asarray(indices).astype(index_dtype())[..., None] == xp.arange(depth, dtype=index_dtype())
     hits = xp.moveaxis(hits, -1, one_axis(indices, axis, indices.ndim + 1))
     return xp.where(hits, scalar(on, dtype), scalar(off, dtype))
+
+
+@op("sd", "op")
+def sequence_mask(lengths: Index, size: Size = None, dtype: DType = BOOL) -> Array:
+    """A mask of the shape [*lengths.shape, size], which is true at the positions before each length.
+
+    `size` is Java's `maxLen`. By default it is the greatest length, which your own `jit` cannot trace.
+    """
+    require_range(lengths, 0, 2**63, "got the length {value}")
+    lengths = xp.asarray(lengths).astype(index_dtype())
+    (width,) = settle(lengths.max(initial=0), size)
+    return (xp.arange(width, dtype=index_dtype()) < lengths[..., None]).astype(dtype)

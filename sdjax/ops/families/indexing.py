@@ -1,10 +1,12 @@
 """Picking elements out of a tensor. Negative indices count from the end; others out of range are errors."""
 
+from enum import auto
 from typing import Any
 
 import numpy as np
 
 from sdjax.ir.dtypes import kind_of
+from sdjax.ir.enums import Choice
 from sdjax.ir.errors import ArgumentError
 from sdjax.ops.context import current, index_dtype, require, require_range, xp
 from sdjax.ops.geometry import broadcastable, need_rank, one_axis, some_axes
@@ -19,6 +21,13 @@ ARRAY = "array"  # the next of the index arrays; if it is a mask, the next of th
 BOUND = "bound"  # within a slice: the next of the bounds
 
 
+class PartitionMode(Choice):
+    """How ids are dealt out to the shards of an embedding table. With one table, both mean the same."""
+
+    MOD = auto()
+    DIV = auto()
+
+
 def checked(indices: Any, size: int) -> Array:
     """Indices into an axis of `size`, required to be in range, in a dtype wide enough to wrap them in."""
     require_range(indices, -size, size, f"got the index {{value}} for an axis of size {size}")
@@ -30,7 +39,12 @@ def pick(x: Array, key: tuple[Any, ...]) -> Array:
     return x[key] if current.get().on_host else x.at[key].get(mode="fill")
 
 
-@op("sd", host=True)
+def nan_unless(valid: Array, x: Array) -> Array:
+    """x, or NaN throughout if any of `valid` is false: the sign of a bad index where no gather can show it."""
+    return xp.where(valid.all(), x, xp.asarray(np.nan, x.dtype)) if kind_of(x.dtype) in "fc" else x
+
+
+@op("sd", "op", host=True)
 def gather(x: Tensor, indices: Index, axis: Static[int] = 0) -> Array:
     """The slices of x at `indices` along an axis, which the axes of `indices` replace."""
     axis = one_axis(x, axis)
@@ -39,7 +53,7 @@ def gather(x: Tensor, indices: Index, axis: Static[int] = 0) -> Array:
     return pick(x, (slice(None),) * axis + (checked(indices, x.shape[axis]),))
 
 
-@op("sd")
+@op("sd", "op")
 def gather_nd(x: Tensor, indices: Index, *, batch_dims: int = 0) -> Array:
     """The slices of x whose coordinates the last axis of `indices` holds.
 
@@ -57,6 +71,74 @@ def gather_nd(x: Tensor, indices: Index, *, batch_dims: int = 0) -> Array:
     batches = [xp.broadcast_to(grid, outer) for grid in xp.indices(outer, sparse=True)[:batch_dims]]
     coordinates = [checked(indices[..., k], x.shape[batch_dims + k]) for k in range(depth)]
     return pick(x, (*batches, *coordinates))
+
+
+@op("math", "op")
+def embedding_lookup(x: Tensor, indices: Index, partition_mode: PartitionMode = PartitionMode.MOD) -> Array:
+    """The rows of the table x at `indices`, in the shape [*indices.shape, *x.shape[1:]]. Negative ids are errors.
+
+    As in Java, `partition_mode` has no effect, since there is one table.
+    """
+    need_rank(x, 1)
+    require_range(indices, 0, x.shape[0], f"got the id {{value}} for a table of {x.shape[0]} rows")
+    if indices.size == 0:
+        return gather(x, indices)
+    ids = xp.asarray(indices).astype(index_dtype())
+    return pick(x, (xp.where(ids < 0, x.shape[0], ids),))
+
+
+@op("sd", "op", host=True)
+def slice_(x: Tensor, begin: Static[Ints], size: Static[Ints]) -> Array:
+    """The block of x that starts at `begin` and has the shape `size`, in which -1 means "to the end"."""
+    if not len(begin) == len(size) == x.ndim:
+        raise shape_problem(
+            f"needs a begin and a size for each of the {x.ndim} axes of {{}}, not {begin} and {size}", x
+        )
+    key = []
+    for axis, (start, count, total) in enumerate(zip(begin, size, x.shape, strict=True)):
+        stop = total if count == -1 else start + count
+        if not 0 <= start <= stop <= total:
+            raise shape_problem(f"cannot take {start}:{stop} of the {total} elements along axis {axis} of {{}}", x)
+        key.append(slice(start, stop))
+    return x[tuple(key)]
+
+
+@op("sd", "op", host=True)
+def strided_slice(
+    x: Tensor,
+    begin: Static[Ints],
+    end: Static[Ints],
+    strides: Static[Ints | None] = None,
+    begin_mask: int = 0,
+    end_mask: int = 0,
+    ellipsis_mask: int = 0,
+    new_axis_mask: int = 0,
+    shrink_axis_mask: int = 0,
+) -> Array:
+    """`x[begin[0]:end[0]:strides[0], ...]`, where bit i of a mask changes item i of the subscript, as in TensorFlow.
+
+    The first of these that is set decides: `ellipsis_mask` makes the item `...`, `new_axis_mask` makes it `None`,
+    and `shrink_axis_mask` makes it the index `begin[i]`. In a slice, `begin_mask` and `end_mask` leave that bound out.
+    """
+    strides = (1,) * len(begin) if strides is None else strides
+    if not len(begin) == len(end) == len(strides):
+        raise shape_problem(f"needs begin, end and strides of one length, not {begin}, {end} and {strides}")
+    if min(begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask) < 0:
+        raise Problem(ArgumentError, "cannot take a negative mask")
+    if ellipsis_mask.bit_count() > 1:
+        raise Problem(ArgumentError, f"takes at most one ellipsis, but its ellipsis_mask is {ellipsis_mask:#b}")
+    key: list[object] = []
+    for position, (start, stop, step) in enumerate(zip(begin, end, strides, strict=True)):
+        bit = 1 << position
+        if ellipsis_mask & bit:
+            key.append(ELLIPSIS)
+        elif new_axis_mask & bit:
+            key.append(None)
+        elif shrink_axis_mask & bit:
+            key.append(start)
+        else:
+            key.append((None if begin_mask & bit else start, None if end_mask & bit else stop, step))
+    return getitem(x, key=tuple(key))
 
 
 @op(host=True)

@@ -3,41 +3,58 @@
 import itertools
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
+from sdjax.ir.dtypes import BOOL
 from sdjax.ir.errors import ArgumentError
-from sdjax.ops.context import index_dtype, xp
-from sdjax.ops.geometry import clash, need_sizes, one_axis, same_shape, some_axes
+from sdjax.ops.context import index_dtype, require, xp
+from sdjax.ops.geometry import clash, need_rank, need_sizes, one_axis, same_shape, some_axes
 from sdjax.ops.problems import Problem, shape_problem
 from sdjax.ops.registry import op
-from sdjax.ops.signature import Array, Axes, Ints, Shaped, Static, Tensor
+from sdjax.ops.signature import Array, Axes, Index, Ints, Other, Shaped, Static, Tensor
 
 
-@op("sd.shape", host=True)
+@op("sd.shape", "op", host=True)
 def shape_of(x: Shaped, *, start: int = 0, end: int | None = None) -> Array:
     """The sizes `x.shape[start:end]` when the graph runs, as an int64 vector."""
     return xp.asarray(x.shape[start:end], index_dtype())
 
 
-@op("sd", host=True)
+def _one_for_each_input(attrs: Mapping[str, Any]) -> int:
+    return len(attrs["inputs"])
+
+
+@op("op", host=True, results=_one_for_each_input)
+def shapes_of(*inputs: Shaped) -> tuple[Array, ...]:
+    """The shape of each tensor, as an int64 vector."""
+    return tuple(shape_of(x) for x in inputs)
+
+
+@op("sd", "op", host=True)
 def size(x: Shaped) -> Array:
     """The number of elements, as an int64 scalar."""
     return xp.asarray(math.prod(x.shape), index_dtype())
 
 
-@op("sd", host=True)
+@op("sd", "op", host=True)
 def size_at(x: Shaped, axis: int) -> Array:
     """The size of one axis, as an int64 scalar."""
     return xp.asarray(x.shape[one_axis(x, axis)], index_dtype())
 
 
-@op("sd", host=True)
+@op("sd", "var", "op", host=True)
 def rank(x: Shaped) -> Array:
     """The number of axes, as an int64 scalar."""
     return xp.asarray(len(x.shape), index_dtype())
 
 
-@op("sd", host=True)
+@op("sd", "op", host=True)
+def is_numeric_tensor(x: Shaped) -> Array:
+    """Whether x holds numbers and not booleans, as a boolean scalar."""
+    return xp.asarray(x.dtype != BOOL, BOOL)
+
+
+@op("sd", "op", host=True)
 def reshape(x: Tensor, shape: Static[Ints], *, zero_copies: bool = False) -> Array:
     """The elements of x, in row-major order, in another shape.
 
@@ -65,7 +82,7 @@ def as_matrix(x: Tensor, axis: int) -> Array:
     return x.reshape(math.prod(x.shape[:cut]), math.prod(x.shape[cut:]))
 
 
-@op("sd", "sd.transpose", host=True)
+@op("sd", "sd.transpose", "op", "op.transpose", host=True)
 def permute(x: Tensor, axes: Static[Axes] = None) -> Array:
     """x with its axes in the order `axes`; by default, reversed."""
     if axes is not None and len(axes) != x.ndim:
@@ -73,13 +90,13 @@ def permute(x: Tensor, axes: Static[Axes] = None) -> Array:
     return xp.transpose(x, None if axes is None else some_axes(x, axes))
 
 
-@op("sd", "var", host=True)
+@op("sd", "var", "op", host=True)
 def expand_dims(x: Tensor, axis: Static[Ints]) -> Array:
     """x with new axes of size 1, at these positions of the result."""
     return xp.expand_dims(x, some_axes(x, axis, x.ndim + len(axis)))
 
 
-@op("sd", "var", host=True)
+@op("sd", "var", "op", host=True)
 def squeeze(x: Tensor, axis: Static[Axes] = None) -> Array:
     """x without the given axes, which must have size 1; by default, without all such axes."""
     if axis is None:
@@ -96,7 +113,7 @@ def _first(inputs: tuple[Array, ...]) -> Array:
     return inputs[0]
 
 
-@op("sd", host=True)
+@op("sd", "op", host=True)
 def concat(*inputs: Tensor, axis: Static[int]) -> Array:
     """The tensors joined along an existing axis."""
     axis = one_axis(_first(inputs), axis)
@@ -105,7 +122,7 @@ def concat(*inputs: Tensor, axis: Static[int]) -> Array:
     return xp.concatenate(inputs, axis)
 
 
-@op("sd", host=True)
+@op("sd", "op", host=True)
 def stack(*inputs: Tensor, axis: int) -> Array:
     """Tensors of one shape, joined along a new axis."""
     axis = one_axis(_first(inputs), axis, inputs[0].ndim + 1)
@@ -114,11 +131,52 @@ def stack(*inputs: Tensor, axis: int) -> Array:
     return xp.stack(inputs, axis)
 
 
+@op("op", host=True)
+def parallel_stack(*inputs: Tensor) -> Array:
+    """Tensors of one shape, joined along a new first axis."""
+    return stack(*inputs, axis=0)
+
+
+@op("op.ParallelConcat", host=True)
+def parallel_concat(*inputs: Tensor) -> Array:
+    """Tensors whose first axis has size 1, joined along it."""
+    for x in inputs:
+        if x.shape[:1] != (1,):
+            raise shape_problem(f"needs a first axis of size 1 in {{}}: {x.shape[:1]} != (1,)", x)
+    return concat(*inputs, axis=0)
+
+
+@op("op", host=True)
+def flatten(*inputs: Tensor, order: Literal["c", "f"] = "c") -> Array:
+    """All the elements of the tensors in one vector, each read row-major ("c") or column-major ("f")."""
+    return concat(*((x if order == "c" else x.T).reshape(x.size) for x in inputs), axis=0)
+
+
+def _num_unstacked(attrs: Mapping[str, Any]) -> int:
+    if attrs["num"] is not None:
+        return attrs["num"]
+    shape, axis = attrs["x"].shape, attrs["axis"]
+    if shape is not None and not -len(shape) <= axis < len(shape):
+        return 1  # the rule refuses the axis
+    if shape is None or shape[axis] is None:
+        raise ArgumentError(f"unstack needs num=, since the size of axis {axis} is not known until the graph runs.")
+    return shape[axis]
+
+
+@op("sd", "op", host=True, results=_num_unstacked)
+def unstack(x: Tensor, axis: int = 0, num: int | None = None) -> tuple[Array, ...]:
+    """The slices of x along an axis, each without that axis. `num`, their number, is needed if the size is open."""
+    axis = one_axis(x, axis)
+    if num is not None and num != x.shape[axis]:
+        raise shape_problem(f"cannot take {num} slices along axis {axis} of {{}}: {x.shape[axis]} != {num}", x)
+    return tuple(xp.squeeze(part, axis) for part in xp.split(x, x.shape[axis], axis))
+
+
 def _num_split(attrs: Mapping[str, Any]) -> int:
     return attrs["num_split"]
 
 
-@op("sd", host=True, results=_num_split)
+@op("sd", "op", host=True, results=_num_split)
 def split(
     x: Tensor,
     num_split: int,
@@ -145,7 +203,24 @@ def split(
     return tuple(xp.split(x, list(itertools.accumulate(sizes[:-1])), axis))
 
 
-@op("sd", host=True)
+def _num_sizes(attrs: Mapping[str, Any]) -> int:
+    if attrs["num_split"] is None and "sizes" not in attrs:
+        raise ArgumentError("split_v needs num_split= when its sizes are variables.")
+    return len(attrs["sizes"]) if attrs["num_split"] is None else attrs["num_split"]
+
+
+@op("op", host=True, results=_num_sizes)
+def split_v(
+    x: Tensor, sizes: Static[Ints], axis: Static[int] = 0, *, num_split: int | None = None
+) -> tuple[Array, ...]:
+    """x cut along an axis into parts of the given `sizes`, of which one may be -1, for whatever is left.
+
+    `num_split`, the number of parts, is needed if the sizes are variables.
+    """
+    return split(x, len(sizes) if num_split is None else num_split, axis, sizes=sizes)
+
+
+@op("sd", "op", host=True)
 def broadcast_to(x: Tensor, shape: Static[Ints], *, both_ways: bool = False) -> Array:
     """x repeated to fill `shape`. With `both_ways`, the shape also stretches to fit x."""
     need_sizes(shape)
@@ -157,7 +232,38 @@ def broadcast_to(x: Tensor, shape: Static[Ints], *, both_ways: bool = False) -> 
     return xp.broadcast_to(x, joint)
 
 
-@op("sd", host=True)
+def aligned_shapes(first: Array, second: Array) -> tuple[Array, Array]:
+    """Two shape vectors, required to broadcast, with ones put before the shorter."""
+    need_rank(first, 1, 1)
+    need_rank(second, 1, 1)
+    length = max(first.size, second.size)
+    a, b = (
+        xp.concatenate([xp.ones(length - shape.size, index_dtype()), shape.astype(index_dtype())])
+        for shape in (first, second)
+    )
+    require((a >= 0) & (b >= 0) & ((a == b) | (a == 1) | (b == 1)), "got two shapes that do not broadcast")
+    return a, b
+
+
+@op("op", host=True)
+def broadcast_dynamic_shape(x_shape: Index, y_shape: Index) -> Array:
+    """The shape that tensors of two shapes broadcast to, as an int64 vector."""
+    a, b = aligned_shapes(x_shape, y_shape)
+    return xp.where(a == 1, b, a)
+
+
+@op("math", "op", host=True, results=_one_for_each_input)
+def meshgrid(*inputs: Other, cartesian: bool = True) -> tuple[Array, ...]:
+    """Each vector, repeated over the grid that they all span.
+
+    Vector i varies along axis i. With `cartesian`, the first two swap axes, as in NumPy's "xy" indexing.
+    """
+    for x in inputs:
+        need_rank(x, 1, 1)
+    return tuple(xp.meshgrid(*inputs, indexing="xy" if cartesian else "ij"))
+
+
+@op("sd", "op", host=True)
 def tile(x: Tensor, repeat: Static[Ints]) -> Array:
     """x repeated `repeat[i]` times along each axis i."""
     if len(repeat) != x.ndim or any(times < 0 for times in repeat):
