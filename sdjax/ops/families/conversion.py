@@ -36,7 +36,10 @@ def cast_like(x: Tensor, like: Shaped) -> Array:
 
 @op("op", "op.old_assign", host=True)
 def assign(x: Shaped, y: Tensor) -> Array:
-    """A new tensor: y, broadcast to the shape of x and cast to its dtype. x does not change."""
+    """A new tensor: y, broadcast to the shape of x and cast to its dtype. x does not change.
+
+    A Python float given as y is read as float32; `x.assign(number)` keeps all its digits.
+    """
     stretches_to(y, x)
     return xp.broadcast_to(cast(y, available(x.dtype)), x.shape)
 
