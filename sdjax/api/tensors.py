@@ -206,8 +206,10 @@ class Tensors(SDBaseOps):
             op = OPS[_PAIRWISE[op.name]]
         args, kwargs = self._unwrap(args), {key: self._unwrap(argument) for key, argument in kwargs.items()}
         with self._graph.transaction():
+            first = len(self._graph.nodes)
             node = self._builder.node(op, args, kwargs, origin, name)
-            check(self._graph, node)
+            for each in self._graph.nodes[first:]:  # it may come with nodes that stack or measure its inputs
+                check(self._graph, each)
         handles = tuple(map(self._handle, node.outputs))
         return handles[0] if op.results == 1 else handles
 

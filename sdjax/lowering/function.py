@@ -1,14 +1,14 @@
 """A graph as a pure JAX function, which follows its caller's 64-bit setting."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from sdjax.ir.errors import ArgumentError, DTypeError, FeedError, did_you_mean, listing
-from sdjax.ir.graph import Value, VariableType
+from sdjax.ir.graph import Graph, Node, Value, VariableType
 from sdjax.lowering.cache import Executables
 from sdjax.lowering.checks import verify
 from sdjax.lowering.feeds import prepare, prepare_feeds, unknown_feed
@@ -16,6 +16,8 @@ from sdjax.lowering.frame import Mode
 from sdjax.lowering.keys import key_data
 from sdjax.lowering.plan import KEY, Plan, all_steps
 from sdjax.lowering.runtime import Inputs, Runtime, program, specialise
+from sdjax.ops import OPS
+from sdjax.ops.inference import type_of
 
 _WIDE = (np.dtype(np.float64), np.dtype(np.complex128))
 
@@ -48,6 +50,7 @@ class GraphFunction:
         self._weight_names = {v: v.name for v in weights if not any(v in plan.baked for plan in plans)}
         self._placed_constants: dict[bool, dict[Value, jax.Array]] = {}
         self._wide = _first_wide(self._plan)
+        self._bit_op = _first_wide_bit_op(graph, plans)
         self._executables, self._lock = Executables(runtime.executables.capacity), threading.Lock()
         self._refuse_silent_narrowing()
 
@@ -127,6 +130,11 @@ class GraphFunction:
             return jax.device_put(prepare(value, value.type, array, "the stored value", narrow=True), self._device)
 
     def _refuse_silent_narrowing(self) -> None:
+        if self._bit_op is not None and not jax.enable_x64.value:
+            raise DTypeError(
+                f"{self._bit_op!r} works on 64 bits, but JAX's 64-bit types are off. Make and call this function "
+                f"under `with jax.enable_x64(True):`.\n  {self._bit_op.origin}"
+            )
         if self._wide is not None and not self._narrow and not jax.enable_x64.value:
             raise DTypeError(
                 f"{self._wide.name!r} is float64, but JAX's 64-bit types are off, so this function would compute "
@@ -146,4 +154,13 @@ def _first_wide(plan: Plan) -> Value | None:
         for node, *_ in on_device:
             if any(isinstance(attr, np.dtype) and attr in _WIDE for attr in node.attrs.values()):
                 return node.outputs[0]
+    return None
+
+
+def _first_wide_bit_op(graph: Graph, plans: Sequence[Plan]) -> Node | None:
+    for node, on_host, *_ in (step for plan in plans for step in all_steps(plan.steps)):
+        if not on_host and node.op in OPS and OPS[node.op].bits:
+            dtypes = [type_of(graph, node.inputs[0]).dtype, *node.attrs.values()]
+            if any(isinstance(dtype, np.dtype) and dtype.itemsize == 8 for dtype in dtypes):
+                return node
     return None

@@ -130,19 +130,23 @@ def _search(call: _Call, fed: bool) -> Types | Problem | None:
             outcomes[guess] = _trace(call, guess)
         return isinstance(outcomes[guess], tuple)
 
+    def vary(base: int, sizes: Iterable[int]) -> None:
+        for position, size in itertools.product(range(count), sizes):
+            works(tuple(size if other == position else base for other in range(count)))
+
     ones_work, big_works = works((1,) * count), works((big,) * count)
-    works(tuple(big * (2 + position) for position in range(count)))
-    if big_works and not ones_work:
-        for position in range(count):
-            works(tuple(1 if other == position else big for other in range(count)))
+    distinct_work = works(tuple(big * (2 + position) for position in range(count)))
+    if big_works and (not ones_work or any(None in (t.entries or ()) for t in call.inputs)):
+        vary(big, [1])  # as for x[a:b], which is empty wherever a == b
+    if big_works and not distinct_work:
+        vary(big, [3 * big])  # as for a kernel, which must be smaller than its image
     pinned = None
     if not big_works:  # some open size must equal a known one, as in (None, None) @ (64, 10)
         pinned = next((size for size in (*hints[:8], 1) if works((size,) * count)), None)
     if pinned is not None:
         for guess in itertools.product((pinned, pinned * big), repeat=count) if count <= _MOST_SUBSETS else ():
             works(guess)
-        for position, size in itertools.product(range(count), (pinned + 1, 1)):
-            works(tuple(size if other == position else pinned for other in range(count)))
+        vary(pinned, [1, pinned + 1, pinned + big])
     found = [outcome for outcome in outcomes.values() if isinstance(outcome, tuple)]
     if not found:
         problems = [outcome for outcome in outcomes.values() if isinstance(outcome, Problem)]

@@ -51,7 +51,7 @@ def promote(markers: Sequence[Operand | None], operands: Sequence[Any]) -> list[
         if marker is None or marker.shape_only:
             prepared.append(x.array if isinstance(x, Weak) else x)
             continue
-        own = default_dtype(x.array) if isinstance(x, Weak) else x.dtype
+        own = default_dtype(x.array) if isinstance(x, Weak) and not marker.exact else x.dtype
         dtype = common if marker.shared and common is not None else own
         if kind_of(dtype) not in marker.kinds:
             culprit = next((p for p in shared if operands[p].dtype == dtype), position)

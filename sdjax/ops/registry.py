@@ -18,6 +18,7 @@ class Op:
     methods: tuple[str, ...]
     host: bool
     random: bool
+    bits: bool
     results: int | Callable[[Mapping[str, Any]], int]
     infer: Callable[..., TensorType] | None
 
@@ -30,6 +31,7 @@ def op(
     *methods: str,
     host: bool = False,
     random: bool = False,
+    bits: bool = False,
     results: int | Callable[[Mapping[str, Any]], int] = 1,
     infer: Callable[..., TensorType] | None = None,
 ) -> Callable[[_Rule], _Rule]:
@@ -43,6 +45,7 @@ def op(
             that `sd.op` takes.
         host: The rule is written on `xp`, so NumPy can run it when it is part of shape arithmetic.
         random: The rule calls `context.random_key`.
+        bits: The result depends on the width of the dtypes, so 64-bit ones must not be narrowed.
         results: How many tensors the rule returns, or a function that says so, given the attributes and
             the `TensorType`s of the operands by name. Unless this is 1, the rule returns a tuple.
         infer: For an op on tensor arrays, which cannot be traced on abstract arrays: its result's type, given
@@ -55,7 +58,7 @@ def op(
         paths = tuple(path if "." in path else f"{path}.{name}" for path in methods)
         assert not _TAKEN.intersection(paths), f"two ops are {_TAKEN.intersection(paths)}"
         _TAKEN.update(paths)
-        OPS[name] = Op(name, rule, read_signature(rule), paths, host, random, results, infer)
+        OPS[name] = Op(name, rule, read_signature(rule), paths, host, random, bits, results, infer)
         return rule
 
     return register

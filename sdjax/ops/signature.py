@@ -29,6 +29,7 @@ class Operand:
     shared: bool = True  # promoted to one dtype with the op's other shared operands
     to_float: bool = False  # integers and booleans become floats
     shape_only: bool = False  # the rule reads its shape and dtype, not its elements
+    exact: bool = False  # a Python float keeps all its digits, since the rule casts it itself
     assigned: bool = False  # the rule may give this stored tensor a new value
     may_be_known: bool = False  # a value that is fixed at trace time arrives as a NumPy array
 
@@ -50,6 +51,7 @@ Index: TypeAlias = Annotated[Array, Operand("iu", shared=False, may_be_known=Tru
 Loose: TypeAlias = Annotated[Array, Operand(shared=False, may_be_known=True)]
 Mask: TypeAlias = Annotated[Array, Operand("b", shared=False)]
 Other: TypeAlias = Annotated[Array, Operand(shared=False)]
+Exact: TypeAlias = Annotated[Array, Operand(shared=False, exact=True, may_be_known=True)]
 State: TypeAlias = Annotated[Array, Operand(shared=False, assigned=True)]
 Shaped: TypeAlias = Annotated[Array, Operand(shared=False, shape_only=True)]
 

@@ -141,3 +141,11 @@ def test_a_feed_that_decides_a_shape_must_be_concrete():
 def test_mistakes(call, message):
     with pytest.raises(sdjax.SdjaxError, match=message):
         call(*classifier().as_function("loss"))
+
+
+def test_ops_on_bits_are_not_narrowed():
+    sd = sdjax.SameDiff()
+    n = sd.placeholder("n", (), "int64")
+    for result in (sd.op("bitcast", n, "uint8"), sd.bitwise.bit_rotr(n, 1), n << 40):
+        with pytest.raises(sdjax.DTypeError, match="works on 64 bits"):
+            sd.as_function(result, narrow=True)

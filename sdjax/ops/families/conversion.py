@@ -7,7 +7,7 @@ from sdjax.ops.context import available, require, xp
 from sdjax.ops.geometry import stretches_to
 from sdjax.ops.problems import dtype_problem, shape_problem
 from sdjax.ops.registry import op
-from sdjax.ops.signature import Array, Float, Real, Shaped, Tensor
+from sdjax.ops.signature import Array, Exact, Float, Real, Shaped, Tensor
 
 
 @op("sd", "op", "op.noop", host=True)
@@ -23,8 +23,9 @@ def stop_gradient(x: Tensor) -> Array:
 
 
 @op("sd.cast_to", "var.cast_to", "var.astype", "op", host=True)
-def cast(x: Tensor, dtype: DType) -> Array:
+def cast(x: Exact, dtype: DType) -> Array:
     """x as another dtype. Floats become integers by rounding toward zero."""
+    x = xp.asarray(x)
     return (x.real if kind_of(x.dtype) == "c" and kind_of(dtype) in "iuf" else x).astype(dtype)
 
 
@@ -35,21 +36,17 @@ def cast_like(x: Tensor, like: Shaped) -> Array:
 
 
 @op("op", "op.old_assign", host=True)
-def assign(x: Shaped, y: Tensor) -> Array:
-    """A new tensor: y, broadcast to the shape of x and cast to its dtype. x does not change.
-
-    A Python float given as y is read as float32; `x.assign(number)` keeps all its digits.
-    """
+def assign(x: Shaped, y: Exact) -> Array:
+    """A new tensor: y, broadcast to the shape of x and cast to its dtype. x does not change."""
     stretches_to(y, x)
     return xp.broadcast_to(cast(y, available(x.dtype)), x.shape)
 
 
-@op("op")
+@op("op", bits=True)
 def bitcast(x: Real, dtype: DType) -> Array:
     """The bits of x, read as integers or floats of another dtype. It has no gradient.
 
     A narrower dtype adds a last axis for the pieces, least significant first; a wider one consumes such an axis.
-    Under `as_function`, 64-bit dtypes keep their width only if JAX's x64 setting is on.
     """
     if kind_of(dtype) not in "iuf":
         raise dtype_problem(f"can read the bits of {{}} as integers or floats, but not as {dtype}", x)

@@ -7,10 +7,11 @@ import numpy as np
 from sdjax.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType, convert, kind_of
 from sdjax.ir.errors import ArgumentError, DTypeError
 from sdjax.ops.context import available, index_dtype, require_range, settle, xp
-from sdjax.ops.geometry import need_sizes, one_axis
+from sdjax.ops.families.arithmetic import true_divide
+from sdjax.ops.geometry import need_rank, need_sizes, one_axis
 from sdjax.ops.problems import Problem, dtype_problem
 from sdjax.ops.registry import op
-from sdjax.ops.signature import Array, Index, Ints, Scalar, Shaped, Size, Static
+from sdjax.ops.signature import Array, Exact, Index, Ints, Scalar, Shaped, Size, Static
 
 
 def scalar(value: Scalar, dtype: DType) -> Array:
@@ -54,7 +55,10 @@ def ones_like(x: Shaped, dtype: DType | None = None) -> Array:
 
 @op("sd", "op", host=True)
 def range_(start: Static[Scalar], stop: Static[Scalar], step: Static[Scalar] = 1, dtype: DType | None = None) -> Array:
-    """start, start + step, ... short of stop. The dtype defaults to int64 for integers, else float32."""
+    """start, start + step, ... short of stop. The dtype defaults to int64 for integers, else float32.
+
+    Its arguments decide a shape, so they get no gradient.
+    """
     if step == 0 or not all(map(math.isfinite, (start, stop, step))):
         raise Problem(ArgumentError, f"cannot count from {start} to {stop} in steps of {step}")
     if all(isinstance(each, int) for each in (start, stop, step)):
@@ -75,21 +79,18 @@ def range_like(start: Static[Scalar], stop: Static[Scalar], step: Static[Scalar]
 
 
 @op("sd", "op.lin_space", "op.linspace_random", host=True)
-def linspace(start: Static[Scalar], stop: Static[Scalar], number: Static[int], dtype: DType = FLOAT32) -> Array:
-    """`number` evenly spaced values from start to stop, both included. Integer dtypes round toward zero.
-
-    As in `range`, the ends are fixed when the graph is compiled, and get no gradient.
-    """
+def linspace(start: Exact, stop: Exact, number: Static[int], dtype: DType = FLOAT32) -> Array:
+    """`number` evenly spaced values from start to stop, both included. Integer dtypes round toward zero."""
     need_sizes([number])
-    if not math.isfinite(stop - start):
-        raise Problem(ArgumentError, f"cannot space values from {start} to {stop}")
-    for end in (start, stop):
-        scalar(int(end) if kind_of(dtype) in "iu" else end, dtype)
+    need_rank(start, 0, 0)
+    need_rank(stop, 0, 0)
     work = available(FLOAT64)
-    values = scalar(start, work) + xp.arange(number, dtype=work) * scalar((stop - start) / max(number - 1, 1), work)
-    if number > 1:  # the last value is stop, whatever the rounding
-        values = xp.concatenate([values[:-1], scalar(stop, work)[None]])
-    return values.astype(dtype)
+    for end in (start, stop):
+        if isinstance(end, np.ndarray) and kind_of(dtype) in "iu":
+            scalar(int(end), dtype)
+    start, stop, steps = xp.asarray(start).astype(work), xp.asarray(stop).astype(work), xp.arange(number, dtype=work)
+    values = start + true_divide(steps * (stop - start), scalar(max(number - 1, 1), work))
+    return xp.where((steps > 0) & (steps == number - 1), stop, values).astype(dtype)  # whatever the rounding
 
 
 @op("math", "op", host=True)

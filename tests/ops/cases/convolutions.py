@@ -47,7 +47,7 @@ def layer(op, reference, shapes, options, *leading, **known):
     """A case on arrays of these shapes. A kernel of open size defeats inference, so test_vision.py opens x alone."""
     arrays = [floats(*shape, seed=seed) for seed, shape in enumerate(shapes)]
     known["data_format"] = LAYOUTS.get(op, "NC" + "DHW"[5 - len(shapes[0]) :])
-    return case(op, lambda *xs: reference(*xs, **known | options), *leading, *arrays, **options).but(open_sizes=False)
+    return case(op, lambda *xs: reference(*xs, **known | options), *leading, *arrays, **options)
 
 
 def conv(op, *shapes, **options):

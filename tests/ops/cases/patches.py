@@ -78,8 +78,8 @@ CASES = [
     alike("extract_image_patches", patches, bools(1, 3, 4, 2), 2, padding=1),
     alike("extract_image_patches", patches, floats(0, 3, 4, 2), 2),
     # A kernel of open size defeats inference.
-    alike("dilation2d", dilate, floats(2, 6, 4, 2, high=0), floats(3, 2, 2), **SLIDING).but(open_sizes=False),
-    alike("dilation2d", dilate, floats(1, 3, 4, 1), floats(2, 2, 1)).but(open_sizes=False),
+    alike("dilation2d", dilate, floats(2, 6, 4, 2, high=0), floats(3, 2, 2), **SLIDING),
+    alike("dilation2d", dilate, floats(1, 3, 4, 1), floats(2, 2, 1)),
     alike("space_to_depth", to_depth, floats(2, 4, 6, 3), 2),
     alike("space_to_depth", to_depth, ints(1, 2, 3, 6), 3, "NCHW"),
     alike("space_to_depth", to_depth, ints(1, 2, 4, 2), 2, "NCHW", mode="crd"),
@@ -87,7 +87,7 @@ CASES = [
     alike("depth_to_space", from_depth, ints(1, 18, 1, 2), 3, "NCHW"),
     alike("depth_to_space", from_depth, ints(1, 8, 2, 3), 2, "NCHW", mode="crd"),
     # Inference tries no open size but 1 that this padding makes divisible, and so takes the sizes as fixed.
-    alike("space_to_batch", to_batch, floats(2, 3, 4, 2), (2, 3), PAIRS).but(open_sizes=False),
+    alike("space_to_batch", to_batch, floats(2, 3, 4, 2), (2, 3), PAIRS),
     case("space_to_batch", lambda x: to_batch(x, (2, 2), [(0, 0)] * 2), bools(1, 2, 4, 1), 2),
     alike("batch_to_space", from_batch, floats(12, 2, 3, 2), (2, 3), PAIRS),
     case("batch_to_space", lambda x: from_batch(x, (2, 2), [(1, 1)] * 2), ints(4, 1, 3, 1), 2, 1),

@@ -103,6 +103,10 @@ CASES = [
     case("fill_like", lambda x: np.full(x.shape, 0.1), X, 0.1),
     case("fill_like", lambda x: np.full_like(x, 3), ints(2), 3.0),
     case("linspace", lambda: np.linspace(2, -1, 7, dtype=np.float32), 2, -1, 7),
+    case("linspace", lambda a, b: np.linspace(a, b, 4), array(0.5), array(-2), 4, "float64").but(
+        result_dtype="float64"
+    ),
+    case("cast", lambda: np.float64(0.1), 0.1, "float64"),
     case("linspace", lambda: np.linspace(0.1, np.pi, 4), 0.1, np.pi, 4, "float64"),
     case("linspace", lambda: array([-3, -1, 0, 1, 3], np.int32), -3, 3, 5, "int32"),
     case("linspace", lambda: array([2]), 2, 5, 1),
