@@ -7,6 +7,7 @@ from jax import lax
 
 from sdjax.ir.errors import ArgumentError
 from sdjax.ops.context import widened, xp
+from sdjax.ops.families.arithmetic import true_divide
 from sdjax.ops.families.reductions import amax, asum, floating, reduce_sum, reduced_size, share, summable
 from sdjax.ops.geometry import broadcastable, some_axes
 from sdjax.ops.problems import Problem, shape_problem
@@ -135,7 +136,7 @@ def _clipped(x: Array, clip_value: float, axis: Axes, elements: int) -> Array:
     wide = widened(x)
     # In units of the greatest element, since the tensors that need clipping are those whose squares may overflow.
     unit = xp.maximum(lax.stop_gradient(normmax(wide, axis, keepdims=True)), 1)
-    scaled = wide / unit
+    scaled = true_divide(wide, unit)  # the reciprocal of a huge unit would underflow
     length = norm2(scaled, axis, keepdims=True) / float(max(elements, 1))
     short = length <= clip_value / unit
     factor = xp.where(short, 0, xp.full_like(length, clip_value)) / xp.where(short, 1, length)

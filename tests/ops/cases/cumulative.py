@@ -15,7 +15,7 @@ CASES = [
     case("cumsum", lambda x: x.cumsum(0), X, 0),
     case("cumsum", lambda x: x.cumsum().reshape(x.shape), bools(2, 3)),
     case("cumsum", lambda x: np.stack([x[:, k].cumsum().reshape(2, 4) for k in range(3)], 1), X, (2, 0)),
-    case("cumsum", lambda x: np.array([0, 1, np.inf]), array([1, np.inf, 2]), exclusive=True).but(gradient=False),
+    case("cumsum", lambda x: np.array([0, x[0], np.inf]), array([1, np.inf, 2]), exclusive=True).but(gradient=False),
     case("cumsum", lambda x: x, ints(2, 0), 1, exclusive=True),
     case("cumsum", lambda x: x, floats()),
     case("cumprod", after(np.prod), array([[2, 0, 3, 1.5], [0.5, 0, 0, -2]]), 1, exclusive=True, reverse=True),

@@ -53,7 +53,7 @@ CASES = [
     ),
     case("clip_by_norm", lambda x: clipped(x, 2, 1), WITH_ZERO_ROW, 2, 1),
     case("clip_by_norm", lambda x: clipped(x, 0.5), X, 0.5),
-    case("clip_by_norm", lambda x: clipped(x, 1), array([3e30, -4e30]), 1).but(half=False),
+    case("clip_by_norm", lambda x: clipped(x, 1), array([1.5e38, -2e38]), 1).but(half=False),
     case("clip_by_norm", lambda x: x, X, np.inf),
     case("clip_by_avg_norm", lambda x: clipped(x, 0.8, 1), WITH_ZERO_ROW, 0.4, -1),
     case("clip_by_avg_norm", lambda x: clipped(x, 2.4), X, 0.1),

@@ -72,7 +72,7 @@ CASES = [
     case("has_nan", lambda x: False, TIES),
     *(case("log_sum_exp", lambda x, a=a: special.logsumexp(x, **a), X, **a) for a in AXES[:3]),
     case("log_sum_exp", lambda x: special.logsumexp(x, 1), array([[500, 501], [-np.inf, -500]]), 1),
-    case("log_sum_exp", lambda x: np.array([np.inf, np.nan, 2]), ODD, 1).but(gradient=False),
+    case("log_sum_exp", lambda x: np.array([np.inf, np.nan, x[2, 1]]), ODD, 1).but(gradient=False),
     case("log_sum_exp", lambda x: np.full(2, -np.inf), floats(2, 0), 1).but(gradient=False),
     case("reduction_shape", lambda s: np.array([2, 1, 1]), SHAPE, (1, -1), keepdims=True),
     case("reduction_shape", lambda s: np.array([2, 4]), SHAPE, 1),
