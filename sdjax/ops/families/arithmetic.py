@@ -4,36 +4,42 @@ import numpy as np
 from jax import lax
 
 from sdjax.ir.dtypes import FLOAT64, is_float, kind_of
-from sdjax.ops.context import available, current, require, xp
+from sdjax.ops.context import available, current, require, widened, xp
 from sdjax.ops.geometry import broadcastable
 from sdjax.ops.registry import op
-from sdjax.ops.signature import Array, AsFloat, Known, KnownReal, Loose, Number, Ordered, Real, Tensor
+from sdjax.ops.signature import Array, AsFloat, Float, Known, KnownReal, Loose, Number, Ordered, Real, Tensor
 
 _SMALL_POWER = 16  # up to here, repeated multiplication is both quicker than pow and as accurate
 
 
-@op("math", "var", host=True)
+@op("math", "var", "op", "op.add_scalar", host=True)
 def add(x: Tensor, y: Tensor) -> Array:
     """x + y."""
     broadcastable(x, y)
     return xp.add(x, y)
 
 
-@op("math", "var", host=True)
+@op("math", "var", "op.subtract", "op.sub_scalar", host=True)
 def sub(x: Number, y: Number) -> Array:
     """x - y."""
     broadcastable(x, y)
     return xp.subtract(x, y)
 
 
-@op("math", "var", host=True)
+@op("math", "var", "op.reversesubtract", "op.rsub_scalar", host=True)
+def rsub(x: Number, y: Number) -> Array:
+    """y - x."""
+    return sub(y, x)
+
+
+@op("math", "var", "op.multiply", "op.mul_scalar", host=True)
 def mul(x: Tensor, y: Tensor) -> Array:
     """x * y."""
     broadcastable(x, y)
     return xp.multiply(x, y)
 
 
-@op(host=True)
+@op("op.realdiv", host=True)
 def true_divide(x: AsFloat, y: AsFloat) -> Array:
     """x / y as in NumPy: integers give float64."""
     broadcastable(x, y)
@@ -44,7 +50,7 @@ def true_divide(x: AsFloat, y: AsFloat) -> Array:
     return xp.true_divide(x, y)
 
 
-@op("math", "var", host=True)
+@op("math", "var", "op.divide", "op.div_scalar", host=True)
 def div(x: Known, y: Known) -> Array:
     """x / y, rounded toward zero for integers. The `/` operator gives floats instead."""
     if kind_of(x.dtype) in "fc":
@@ -52,25 +58,65 @@ def div(x: Known, y: Known) -> Array:
     return xp.floor_divide(xp.subtract(x, fmod(x, y)), y)
 
 
-@op("math", host=True)
+@op("math", "var", "op.reversedivide", "op.rdiv_scalar", host=True)
+def rdiv(x: Known, y: Known) -> Array:
+    """y / x, rounded toward zero for integers."""
+    return div(y, x)
+
+
+@op("op.truncatediv", host=True)
+def truncate_div(x: KnownReal, y: KnownReal) -> Array:
+    """x / y, rounded toward zero."""
+    return xp.trunc(div(x, y)) if is_float(x.dtype) else div(x, y)
+
+
+@op("op")
+def divide_no_nan(x: AsFloat, y: AsFloat) -> Array:
+    """x / y, and 0 where y is 0. Integers give float64."""
+    broadcastable(x, y)
+    return xp.where(y == 0, 0, true_divide(x, xp.where(y == 0, 1, y)))
+
+
+@op("math", "var.fdiv", "op.floordiv", host=True)
 def floor_div(x: KnownReal, y: KnownReal) -> Array:
     """x // y: the quotient, rounded down."""
     _divisible(x, y)
     return xp.floor_divide(x, y)
 
 
-@op("math", host=True)
+@op("math", "sd.scalar_floor_mod", "op.floormod", host=True)
 def floor_mod(x: KnownReal, y: KnownReal) -> Array:
     """x % y: the remainder, with the sign of y."""
     _divisible(x, y)
     return xp.mod(x, y)
 
 
-@op(host=True)
+@op("op", "op.fmod_scalar", host=True)
 def fmod(x: KnownReal, y: KnownReal) -> Array:
     """The remainder of x / y with the sign of x, as in C."""
     _divisible(x, y)
     return xp.fmod(x, y)
+
+
+@op("math", "var", "op", host=True)
+def mod(x: KnownReal, y: KnownReal) -> Array:
+    """The remainder: for floats with the sign of y, for integers with the sign of x, to go with `div`.
+
+    `floor_mod` and the `%` operator give the sign of y for both.
+    """
+    return floor_mod(x, y) if is_float(x.dtype) else fmod(x, y)
+
+
+@op("op", "op.remainder_scalar")
+def remainder(x: Float, y: Float) -> Array:
+    """The IEEE remainder x - n * y, where n is the whole number nearest x / y, and the even one on a tie."""
+    broadcastable(x, y)
+    period = xp.abs(widened(y))
+    # Every step is exact, as rounding x / y would not be. Two periods keep the parity of n.
+    rest = xp.fmod(xp.abs(widened(x)), 2 * period)
+    nearest = xp.where(rest - period >= period / 2, rest - period, rest)
+    nearest = xp.where(rest > period / 2, nearest - period, rest)
+    return xp.where(x < 0, -nearest, nearest).astype(x.dtype)
 
 
 def _divisible(x: Array, y: Array) -> None:
@@ -79,7 +125,7 @@ def _divisible(x: Array, y: Array) -> None:
         require(y != 0, "divides an integer by zero")
 
 
-@op("math", "var", host=True)
+@op("math", "var", "op", "op.Pow", "op.pow_pairwise", host=True)
 def pow_(x: Known, y: Known) -> Array:
     """x to the power y. An integer x takes no negative power."""
     broadcastable(x, y)
@@ -116,18 +162,37 @@ def _integer_power(x: Array, y: Array) -> Array:
     return lax.fori_loop(0, 8 * y.dtype.itemsize, step, (xp.ones_like(x), x, y))[0]
 
 
-@op("math.max", host=True)
+@op("math.max", "sd.scalar_max", "op", "op.max_pairwise", "op.max_scalar", host=True)
 def maximum(x: Ordered, y: Ordered) -> Array:
     """The greater of x and y, element by element. NaN wins."""
     broadcastable(x, y)
     return xp.maximum(x, y)
 
 
-@op("math.min", host=True)
+@op("math.min", "sd.scalar_min", "op", "op.min_pairwise", "op.scalar_min", host=True)
 def minimum(x: Ordered, y: Ordered) -> Array:
     """The lesser of x and y, element by element. NaN wins."""
     broadcastable(x, y)
     return xp.minimum(x, y)
+
+
+def magnitude(x: Array) -> Array:
+    """abs(x), unsigned for integers, so that the least one does not stay negative."""
+    return xp.abs(x).astype(f"uint{8 * x.dtype.itemsize}") if kind_of(x.dtype) == "i" else xp.abs(x)
+
+
+@op("op")
+def amax_pairwise(x: Real, y: Real) -> Array:
+    """Whichever of x and y is farther from 0, with its sign; y on a tie. NaN wins."""
+    broadcastable(x, y)
+    return xp.where((magnitude(x) > magnitude(y)) | xp.isnan(x), x, y)
+
+
+@op("op")
+def amin_pairwise(x: Real, y: Real) -> Array:
+    """Whichever of x and y is nearer to 0, with its sign; y on a tie. NaN wins."""
+    broadcastable(x, y)
+    return xp.where((magnitude(x) < magnitude(y)) | xp.isnan(x), x, y)
 
 
 @op(host=True)
@@ -142,37 +207,70 @@ def clip(x: Real, low: Real | None = None, high: Real | None = None) -> Array:
     return x
 
 
-@op("math", "var", host=True)
+@op("math", "op.ClipByValue")
+def clip_by_value(x: KnownReal, low: KnownReal, high: KnownReal) -> Array:
+    """x held within [low, high]. On a bound, x gets no gradient."""
+    broadcastable(x, low, high)
+    require(~(low > high), "has a low bound above its high bound")
+    return xp.where(x <= low, low, xp.where(x >= high, high, x))
+
+
+@op("math", "var", "op", host=True)
 def neg(x: Number) -> Array:
     """-x."""
     return xp.negative(x)
 
 
-@op("math", host=True)
+@op("math", "op", host=True)
 def abs_(x: Tensor) -> Array:
     """The absolute value. Its gradient at 0 is 0."""
     return xp.where(x == 0, xp.zeros_like(x), xp.abs(x)) if is_float(x.dtype) else xp.abs(x)
 
 
-@op("math", host=True)
+@op("math", "op", host=True)
 def sign(x: Real) -> Array:
     """-1, 0 or 1, by the sign of x."""
     return xp.sign(x)
 
 
-@op("math", host=True)
+@op("math", "op", host=True)
 def square(x: Number) -> Array:
     """x * x."""
     return xp.square(x)
 
 
-@op("math", host=True)
+@op("math", "op", host=True)
+def cube(x: Number) -> Array:
+    """x * x * x."""
+    return x * x * x
+
+
+@op("math", "var", "op.squaredsubtract", host=True)
+def squared_difference(x: Real, y: Real) -> Array:
+    """(x - y) ** 2."""
+    return square(sub(x, y))
+
+
+@op("math", "op", host=True)
 def floor(x: Real) -> Array:
     """x rounded down."""
     return xp.floor(x)
 
 
-@op("math", host=True)
+@op("math", "op", host=True)
 def ceil(x: Real) -> Array:
     """x rounded up."""
     return xp.ceil(x)
+
+
+@op("math", "op")
+def round_(x: Real, *, half_to_even: bool = False) -> Array:
+    """The nearest whole number. Halves go away from zero, or with `half_to_even` as they do in NumPy."""
+    ties = lax.RoundingMethod.TO_NEAREST_EVEN if half_to_even else lax.RoundingMethod.AWAY_FROM_ZERO
+    return lax.round(x, ties) if is_float(x.dtype) else x
+
+
+@op("op")
+def rint(x: Real) -> Array:
+    """The nearest whole number. Halves go to the even one."""
+    return round_(x, half_to_even=True)

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 
 from tests.ops.harness import array, bools, case, floats, ints, positive
@@ -5,6 +7,16 @@ from tests.ops.harness import array, bools, case, floats, ints, positive
 DIVIDENDS = array([7, -7, 7, -7, 0, 6, -6], np.int32)
 DIVISORS = array([2, 2, -2, -2, 5, 3, 3], np.int32)
 HUGE = array([2**62 + 1, -(2**62) - 1], np.int64)
+HALVES = array([-2.5, -1.5, -0.5, 0.5, 1.5, 2.5, 0.49999997, 8388609])
+SIGNED = array([-128, 127, -3, 3, 5], np.int8), array([127, -128, 3, -3, -4], np.int8)
+
+
+def away_from_zero(x):
+    return np.sign(x) * np.floor(np.abs(x) + 0.5)
+
+
+def by_magnitude(pick):
+    return lambda x, y: np.array([pick(int(b), int(a), key=abs) for a, b in zip(x, y, strict=True)], x.dtype)
 
 
 def truncated(x, y):
@@ -77,4 +89,36 @@ CASES = [
     case("floor", np.floor, floats(2, 3)),
     case("floor", np.floor, ints(3)),
     case("ceil", np.ceil, floats(2, 3)),
+    case("rsub", lambda x, y: y - x, floats(2, 3), floats(3)),
+    case("rsub", lambda x: 1 - x, ints(3), 1),
+    case("rdiv", lambda x, y: y / x, positive(2, 3), floats(3)),
+    case("rdiv", lambda x, y: truncated(y, x), DIVISORS, DIVIDENDS),
+    case("truncate_div", lambda x, y: np.trunc(x / y), floats(2, 3), positive(3)).but(half=False),
+    case("truncate_div", truncated, DIVIDENDS, DIVISORS),
+    case("divide_no_nan", np.divide, floats(2, 3), positive(3)),
+    case("divide_no_nan", lambda x, y: x * [0, 0, 0.5], array([1, 0, 3]), array([0, 0, 2])).but(gradient=(0,)),
+    case("mod", np.mod, floats(2, 3), -positive(3)),
+    case("mod", np.fmod, DIVIDENDS, DIVISORS),
+    case("remainder", np.vectorize(math.remainder), floats(4, 3, low=-9, high=9), array([1.5, -2, 0.75])),
+    case("remainder", np.vectorize(math.remainder), array([1, 3, 5, -7, 4, 6e4]), array([[2], [7], [np.inf]])).but(
+        gradient=False
+    ),
+    case("amax_pairwise", lambda x, y: np.where(abs(x) > abs(y), x, y), floats(4, 3), floats(3)),
+    case("amax_pairwise", by_magnitude(max), *SIGNED),
+    case("amin_pairwise", lambda x, y: np.where(abs(x) < abs(y), x, y), floats(4, 3), floats(3)),
+    case("amin_pairwise", by_magnitude(min), *SIGNED),
+    case("amin_pairwise", np.minimum, array([np.nan, 1]), array([1, np.nan])).but(gradient=False),
+    case("clip_by_value", np.clip, floats(4, 3), array(-0.5), array(0.75)),
+    case("clip_by_value", lambda x: np.clip(x, -2, 3), ints(8), -2, 3),
+    case("clip_by_value", lambda x: np.clip(x, 2, 3), array([np.nan, np.inf, 0]), 2, 3).but(gradient=False),
+    case("cube", lambda x: x**3, floats(2, 3)),
+    case("cube", lambda x: x**3, ints(3)),
+    case("squared_difference", lambda x, y: (x - y) ** 2, floats(2, 3), floats(3)),
+    case("squared_difference", lambda x: (x - 2) ** 2, ints(3), 2),
+    case("round", away_from_zero, HALVES).but(gradient=False, half=False),
+    case("round", away_from_zero, floats(2, 3)),
+    case("round", np.rint, HALVES, half_to_even=True).but(gradient=False, half=False),
+    case("round", lambda x: x, HUGE),
+    case("rint", np.rint, HALVES).but(gradient=False, half=False),
+    case("rint", np.rint, floats(2, 3)),
 ]
