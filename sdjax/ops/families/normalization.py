@@ -1,11 +1,103 @@
-"""Normalisation layers."""
+"""Normalisation layers, and other ops with one parameter for each channel."""
+
+import math
+from typing import Literal
 
 from jax import lax
 
+from sdjax.ir.dtypes import is_float
+from sdjax.ir.errors import ArgumentError
+from sdjax.ops import context
 from sdjax.ops.context import widened, xp
-from sdjax.ops.geometry import one_axis, stretches_to
+from sdjax.ops.families.products import need_shape
+from sdjax.ops.geometry import need_rank, one_axis, some_axes, stretches_to
+from sdjax.ops.problems import Problem, dtype_problem, shape_problem
 from sdjax.ops.registry import op
-from sdjax.ops.signature import Array, Float
+from sdjax.ops.signature import Array, Axes, Float, Ints, Number, State, Static
+
+
+def _along(parameter: Array, x: Array, axes: Ints, role: str) -> Array:
+    """A parameter with the sizes that x has along `axes`, shaped to broadcast with x."""
+    spread = tuple(size if axis in axes else 1 for axis, size in enumerate(x.shape))
+    compact = tuple(x.shape[axis] for axis in sorted(axes))
+    where = f"axis {axes[0]}" if len(axes) == 1 else f"the axes {axes}"
+    need_shape(parameter, spread if parameter.ndim == x.ndim else compact, f"a {role} that matches {where} of x")
+    return parameter.reshape(spread)
+
+
+def _channel_axis(x: Array, channels_first: bool) -> Ints:
+    return (one_axis(x, 1 if channels_first else -1),)
+
+
+def _affine(normal: Array, x: Array, axes: Ints, gain: Array | None, bias: Array | None) -> Array:
+    """normal * gain + bias, in the dtype of x."""
+    if gain is not None:
+        normal *= widened(_along(gain, x, axes, "gain"))
+    if bias is not None:
+        normal += widened(_along(bias, x, axes, "bias"))
+    return normal.astype(x.dtype)
+
+
+def _moments(x: Array, axes: Ints) -> tuple[Array, Array]:
+    mean = xp.mean(x, axes, keepdims=True)
+    return mean, xp.mean(xp.square(x - mean), axes, keepdims=True)
+
+
+def _inverse_root(variance: Array, epsilon: float) -> Array:
+    if not epsilon >= 0:
+        raise Problem(ArgumentError, f"needs an epsilon of 0 or more, not {epsilon}")
+    return lax.rsqrt(variance + epsilon)
+
+
+def _standardized(x: Array, axes: Ints, epsilon: float) -> Array:
+    x = widened(x)
+    if epsilon != 0:
+        mean, variance = _moments(x, axes)
+        return (x - mean) * _inverse_root(variance, epsilon)
+    # The mean of equal numbers may round away from them, so it is their range that tells that they are equal.
+    # Dividing by it changes no result, and keeps the squares from overflowing or vanishing.
+    fixed = lax.stop_gradient(x)
+    least = xp.min(fixed, axes, keepdims=True, initial=math.inf)
+    extent = xp.max(fixed, axes, keepdims=True, initial=-math.inf) - least
+    flat = extent == 0
+    unit = (x - least) / xp.where(flat, 1, extent)
+    mean, variance = _moments(unit, axes)
+    return xp.where(flat, 0, (unit - mean) * lax.rsqrt(xp.where(flat, 1, variance)))
+
+
+@op("nn", "op.biasadd")
+def bias_add(x: Number, bias: Number, nchw: bool = False) -> Array:
+    """x plus a vector along its last axis, or along axis 1 with `nchw`."""
+    return x + _along(bias, x, _channel_axis(x, nchw), "bias")
+
+
+@op("math", "op")
+def standardize(x: Float, axis: Static[Axes] = None, *, epsilon: float = 0.0) -> Array:
+    """(x - mean) / sqrt(variance + epsilon) over the given axes. The variance divides by n.
+
+    Without an epsilon, elements that are all equal give 0, and a gradient of 0.
+    """
+    return _standardized(x, some_axes(x, axis), epsilon).astype(x.dtype)
+
+
+@op("nn", "op")
+def layer_norm(
+    x: Float,
+    gain: Float | None = None,
+    bias: Float | None = None,
+    channels_first: bool = False,
+    axis: Ints | Literal["channels"] | None = "channels",
+    *,
+    epsilon: float = 0.0,
+) -> Array:
+    """standardize(x, axis, epsilon) * gain + bias.
+
+    The gain and bias are vectors along the channels: the last axis, or axis 1 with `channels_first`. By default
+    that is also the axis to standardize. As in Java there is no epsilon unless you give one; PyTorch uses 1e-5.
+    """
+    channels = _channel_axis(x, channels_first)
+    axes = channels if isinstance(axis, str) else some_axes(x, axis)
+    return _affine(_standardized(x, axes, epsilon), x, channels, gain, bias)
 
 
 @op(results=3)
@@ -13,14 +105,109 @@ def trailing_layer_norm(
     x: Float, gain: Float, bias: Float | None = None, *, axis: int = -1, epsilon: float = 1e-5
 ) -> tuple[Array, Array, Array]:
     """Layer normalisation over all the axes from `axis` on; also the mean, and 1 / sqrt(variance + epsilon)."""
-    axes = tuple(range(one_axis(x, axis), x.ndim))
     wide = widened(x)
-    mean = xp.mean(wide, axes, keepdims=True)
-    centred = wide - mean
-    scale = lax.rsqrt(xp.mean(centred * centred, axes, keepdims=True) + epsilon)
+    mean, variance = _moments(wide, tuple(range(one_axis(x, axis), x.ndim)))
+    scale = lax.rsqrt(variance + epsilon)
     stretches_to(gain, x)
-    result = (centred * scale).astype(x.dtype) * gain
+    result = ((wide - mean) * scale).astype(x.dtype) * gain
     if bias is not None:
         stretches_to(bias, x)
         result += bias
     return result, mean, scale
+
+
+@op("nn", "op")
+def rms_norm(x: Float, gain: Float | None = None, axis: Axes = (-1,), *, epsilon: float = 1e-5) -> Array:
+    """x / sqrt(mean(x * x) + epsilon) * gain. The mean is over `axis`, and the gain has the sizes of those axes."""
+    axes, wide = some_axes(x, axis), widened(x)
+    return _affine(wide * _inverse_root(xp.mean(wide * wide, axes, keepdims=True), epsilon), x, axes, gain, None)
+
+
+@op("nn", "op")
+def group_norm(
+    x: Float,
+    groups: int,
+    gain: Float | None = None,
+    bias: Float | None = None,
+    *,
+    channels_first: bool = True,
+    epsilon: float = 1e-5,
+) -> Array:
+    """Each example standardized within `groups` runs of neighbouring channels, times gain, plus bias.
+
+    x is [batch, channels, ...], or [batch, ..., channels] with `channels_first=False`. The gain and bias are
+    [channels]. With one channel in each group, this is instance normalisation.
+    """
+    need_rank(x, 2)
+    (axis,) = _channel_axis(x, channels_first)
+    if groups < 1 or x.shape[axis] % groups:
+        raise shape_problem(f"cannot split the {x.shape[axis]} channels of {{}} into {groups} groups", x)
+    grouped = x.reshape(*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :])
+    within = tuple(each for each in range(1, grouped.ndim) if each != axis)
+    return _affine(_standardized(grouped, within, epsilon).reshape(x.shape), x, (axis,), gain, bias)
+
+
+@op("nn", "op.batchnorm")
+def batch_norm(
+    x: Float,
+    mean: State,
+    variance: State,
+    gamma: Float | None = None,
+    beta: Float | None = None,
+    epsilon: float = 1e-5,
+    axis: Ints = (-1,),
+    *,
+    momentum: float | None = None,
+) -> Array:
+    """(x - mean) / sqrt(variance + epsilon) * gamma + beta. The four parameters have the sizes of x along `axis`.
+
+    `axis` names the channels: 1 for NCHW. With no `momentum`, the given mean and variance are always used.
+
+    With one, they are running statistics, and must be stored tensors: make them with `sd.constant`. A training run
+    then normalises by the batch's own mean and variance (which divides by n), and stores
+    momentum * old + (1 - momentum) * batch. So 0.9 here is PyTorch's 0.1.
+    """
+    axes, wide = some_axes(x, axis), widened(x)
+    stored = {"mean": mean, "variance": variance}
+    for role, old in stored.items():
+        if old.dtype.kind == "c" or (momentum is not None and not is_float(old.dtype)):
+            raise dtype_problem(f"needs floats as its {role}, but {{}} is {old.dtype}", old)
+    centre, spread = (_along(old, x, axes, role).astype(wide.dtype) for role, old in stored.items())
+    if momentum is not None and not 0 <= momentum <= 1:
+        raise Problem(ArgumentError, f"needs a momentum from 0 to 1, not {momentum}")
+    if momentum is not None and context.is_training() and x.size:  # an empty batch has no statistics to store
+        centre, spread = _moments(wide, tuple(each for each in range(x.ndim) if each not in axes))
+        for (role, old), batch in zip(stored.items(), (centre, spread), strict=True):
+            kept = widened(old)
+            context.assign(role, momentum * kept + (1 - momentum) * batch.reshape(old.shape).astype(kept.dtype))
+    return _affine((wide - centre) * _inverse_root(spread, epsilon), x, axes, gamma, beta)
+
+
+@op("op", results=3)
+def fused_batch_norm(
+    x: Float,
+    scale: Float,
+    offset: Float,
+    mean: Float | None = None,
+    variance: Float | None = None,
+    *,
+    data_format: Literal["NHWC", "NCHW"] = "NHWC",
+    is_training: bool = True,
+    epsilon: float = 1e-3,
+) -> tuple[Array, Array, Array]:
+    """TensorFlow's batch normalisation of images: the result, a mean and a variance. It stores nothing.
+
+    With `is_training`, whatever the mode of the run, it uses the batch's statistics, and returns them with the
+    variance divided by n - 1. Without, it uses and returns the given ones.
+    """
+    need_rank(x, 4, 4)
+    channels = _channel_axis(x, data_format == "NCHW")
+    if not is_training and mean is not None and variance is not None:
+        return batch_norm(x, mean, variance, scale, offset, epsilon, channels), mean, variance
+    if not is_training or mean is not None or variance is not None:
+        raise Problem(ArgumentError, "takes a mean and a variance with is_training=False, and neither without")
+    others = tuple(axis for axis in range(4) if axis not in channels)
+    mean, variance = (each.ravel() for each in _moments(widened(x), others))
+    count = math.prod(x.shape[axis] for axis in others)
+    result = batch_norm(x, mean, variance, scale, offset, epsilon, channels)
+    return result, mean.astype(x.dtype), (variance * (count / max(count - 1, 1))).astype(x.dtype)
