@@ -1,12 +1,22 @@
 """SameDiff on JAX: build or import a graph, jit it, differentiate it, train it."""
 
 from sdjax import importers, listeners, train
+from sdjax.api.activation import Activation
 from sdjax.api.executioner import ExecutorConfiguration, GraphExecutioner, OutputMode, ProfilingMode
 from sdjax.api.loading import import_onnx, load
 from sdjax.api.samediff import SameDiff
+from sdjax.api.samediff_loss import SameDiffLoss
 from sdjax.api.subscript import SDIndex
 from sdjax.api.surgery import SubGraph
 from sdjax.api.tensor_array import TensorArray
+from sdjax.api.validation import (
+    GradientCheck,
+    GradientFailure,
+    TestCase,
+    check_activation_gradients,
+    check_gradients,
+    validate,
+)
 from sdjax.api.variable import SDVariable
 from sdjax.ir.errors import (
     ArgumentError,
@@ -22,42 +32,68 @@ from sdjax.ir.errors import (
     UnsupportedError,
 )
 from sdjax.ir.graph import VariableType
+from sdjax.ops.conditions import Condition, Conditions
+from sdjax.ops.families.image_resizing import ImageResizeMethod
+from sdjax.ops.families.indexing import PartitionMode
+from sdjax.ops.families.lstm_options import LSTMActivations, LSTMDataFormat, LSTMDirectionMode, RnnDataFormat
+from sdjax.ops.families.rearranging import PadMode
 from sdjax.ops.options import LossReduce
+from sdjax.ops.windows import DataFormat, PaddingMode, WeightsFormat
 from sdjax.passes.matching import OpPredicate, SameDiffOp, SubGraphPredicate
 from sdjax.train import TrainingConfig
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Activation",
     "ArgumentError",
+    "Condition",
+    "Conditions",
     "DTypeError",
+    "DataFormat",
     "ExecutorConfiguration",
     "FeedError",
+    "GradientCheck",
+    "GradientFailure",
     "GraphError",
     "GraphExecutioner",
+    "ImageResizeMethod",
+    "LSTMActivations",
+    "LSTMDataFormat",
+    "LSTMDirectionMode",
     "LossReduce",
     "ModelFileError",
     "NonFiniteError",
     "OpPredicate",
     "OutOfRangeError",
     "OutputMode",
+    "PadMode",
+    "PaddingMode",
+    "PartitionMode",
     "ProfilingMode",
     "RecompileWarning",
+    "RnnDataFormat",
     "SDIndex",
     "SDVariable",
     "SameDiff",
+    "SameDiffLoss",
     "SameDiffOp",
     "SdjaxError",
     "ShapeError",
     "SubGraph",
     "SubGraphPredicate",
     "TensorArray",
+    "TestCase",
     "TrainingConfig",
     "UnsupportedError",
     "VariableType",
+    "WeightsFormat",
+    "check_activation_gradients",
+    "check_gradients",
     "import_onnx",
     "importers",
     "listeners",
     "load",
     "train",
+    "validate",
 ]

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sdjax.api.activation import Activation
 from sdjax.api.samediff import SameDiff
 from sdjax.api.variable import SDVariable
 from sdjax.ir.dtypes import FLOAT64, HostArray, as_array, convert, is_float
@@ -105,8 +106,6 @@ def _activated(sd: SameDiff, x: SDVariable, activation: Any) -> SDVariable:
     if activation is None:
         return x
     if isinstance(activation, str) and not hasattr(activation, "as_samediff"):
-        from sdjax.api.activation import Activation
-
         activation = Activation(activation)
     if not hasattr(activation, "as_samediff"):
         raise ArgumentError(f"activation must be None, a name or have as_samediff(sd, x), but is {activation!r}.")

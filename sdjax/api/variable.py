@@ -145,6 +145,8 @@ class SDVariable(SDVariableOps):
     __and__, __rand__ = _binary("bitwise_and")
     __or__, __ror__ = _binary("bitwise_or")
     __xor__, __rxor__ = _binary("bitwise_xor")
+    __lshift__, __rlshift__ = _binary("left_shift")
+    __rshift__, __rrshift__ = _binary("right_shift")
     __lt__, __le__, __gt__, __ge__ = (_binary(op)[0] for op in ("lt", "lte", "gt", "gte"))
 
     def __eq__(self, other: Any) -> SDVariable:  # type: ignore[override]

@@ -24,7 +24,7 @@ def apply(
     if context.on_host and not op.host:
         with jax.ensure_compile_time_eval(), jax.enable_x64(True):
             return _fold_through_jax(op, params, attrs, operands)
-    context.sizing = attrs["size"] if attrs.get("size") in (MEASURE, MEASURED) else None
+    context.sizing = attrs[op.measured] if attrs.get(op.measured) in (MEASURE, MEASURED) else None
     token = current.set(context)
     try:
         operands = promote([op.params[name].operand for name in params], operands)
@@ -40,6 +40,8 @@ def apply(
         raise shape_problem(f"cannot run on {slots}: {error}", *range(len(operands))) from error
     finally:
         current.reset(token)
+    if context.sizing == MEASURE:
+        context.requirements.clear()  # they are about sizes that are not known yet; the real node makes them again
     results = (context.counts,) if context.sizing == MEASURE else (results,) if op.results == 1 else tuple(results)
     return tuple(map(np.asarray, results)) if context.on_host else results
 

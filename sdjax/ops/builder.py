@@ -89,9 +89,9 @@ class Builder:
         count = op.results if isinstance(op.results, int) else op.results(attrs | self._types(op, inputs, params))
         if count < 1:
             _refuse(op, "cannot tell how many results it has, or has none", origin)
-        if "size" in attrs and op.params["size"].measured and attrs["size"] is None:
-            inputs += self.add(op.name, inputs, params, attrs | {"size": MEASURE}, origin, stem="sizes").outputs
-            params, attrs = [*params, "size"], attrs | {"size": MEASURED}
+        if op.measured in attrs and attrs[op.measured] is None:
+            inputs += self.add(op.name, inputs, params, attrs | {op.measured: MEASURE}, origin, stem="sizes").outputs
+            params, attrs = [*params, op.measured], attrs | {op.measured: MEASURED}
         return self.add(op.name, inputs, params, attrs, origin, count, name)
 
     def add(

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdjax.ir.dtypes import FLOAT32, INT64, DType, HostArray, is_float
+from sdjax.ir.dtypes import FLOAT32, INT64, DType, HostArray, is_float, kind_of
 from sdjax.ir.errors import ArgumentError, OutOfRangeError
 from sdjax.ops.problems import Problem
 from sdjax.ops.signature import Array, Ints
@@ -38,8 +38,8 @@ def offender(values: HostArray, low: int, high: int) -> int | None:
     return greatest if greatest >= high else least if least < low else None
 
 
-MEASURE = "measure"  # as a node's `size`: the node gives only the sizes that its op's results would have
-MEASURED = "measured"  # as a node's `size`: an input from such a node gives it
+MEASURE = "measure"  # as a node's `Size`: the node gives only the sizes that its op's results would have
+MEASURED = "measured"  # as a node's `Size`: an input from such a node gives it
 
 
 @dataclass
@@ -100,6 +100,11 @@ def require_range(values: Array, low: int, high: int, complaint: str) -> None:
 def require(holds: Array, complaint: str) -> None:
     """Fail the run unless every element of the boolean `holds` is true."""
     require_range(holds.astype(np.int8), 1, 2, complaint)
+
+
+def nan_unless(valid: Array, x: Array) -> Array:
+    """x, with floats as NaN where a requirement is broken, which the caller's own `jit` would let pass."""
+    return xp.where(valid, x, xp.asarray(np.nan, x.dtype)) if kind_of(x.dtype) in "fc" else x
 
 
 def is_training() -> bool:

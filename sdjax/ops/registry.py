@@ -1,5 +1,6 @@
 """The table of ops. An op is one typed function, entered here by the `op` decorator."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -21,6 +22,11 @@ class Op:
     bits: bool
     results: int | Callable[[Mapping[str, Any]], int]
     infer: Callable[..., TensorType] | None
+
+    @functools.cached_property
+    def measured(self) -> str:
+        """The name of its `Size` parameter; empty if it has none."""
+        return next((name for name, param in self.params.items() if param.measured), "")
 
 
 OPS: dict[str, Op] = {}

@@ -52,6 +52,7 @@ def test_a_scalar_on_either_side(function, dtype, scalar):
         lambda x: -x,
         lambda x: +x + abs(x),
         lambda x: x**2,
+        lambda x: (x << 3) + (x >> 1),
         lambda x: 2.0**x,
         lambda x: ~x & 6 | 1 ^ x,
         lambda x: (x > 0) & ~(x > 2) | (x < -2),

@@ -57,7 +57,6 @@ def test_the_gradient_goes_back_through_the_activation():
 
 
 def test_an_activation_by_name():
-    pytest.importorskip("sdjax.api.activation")
     check_tanh("tanh")
 
 

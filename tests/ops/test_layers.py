@@ -56,14 +56,14 @@ def slope(function, x, direction):
 
 @pytest.mark.parametrize("store", ["constant", "var"])
 def test_statistics_move_in_fit_and_not_in_validation(store):
-    sd = with_statistics(store, momentum=0.9)
+    sd = with_statistics(store, decay=0.9)
     sd.fit([{"x": BATCH}] * 2, epochs=2, validation=[{"x": BATCH * 7}])
     assert_moved(sd["mean"].value, sd["variance"].value, steps=4)
     assert (sd["gain"].value < 1).all()
 
 
 def test_statistics_move_in_a_training_run_and_serve_the_next():
-    sd = with_statistics(momentum=0.9)
+    sd = with_statistics(decay=0.9)
     for steps in (1, 2):
         assert_allclose(sd.output({"x": BATCH}, ["y"], training=True)["y"], normalised(BATCH), atol=1e-5)
         assert_moved(sd["mean"].value, sd["variance"].value, steps)
@@ -72,7 +72,7 @@ def test_statistics_move_in_a_training_run_and_serve_the_next():
 
 
 def test_statistics_stay_otherwise():
-    sd, plain = with_statistics(momentum=0.9), with_statistics()
+    sd, plain = with_statistics(decay=0.9), with_statistics()
     sd.output({"x": BATCH}, ["y"])
     sd.calculate_gradients({"x": BATCH}, ["gain"])
     sd.output({"x": BATCH[:0]}, ["y"], training=True)
@@ -82,7 +82,7 @@ def test_statistics_stay_otherwise():
 
 
 def test_statistics_come_back_from_a_function():
-    sd = with_statistics(momentum=0.9)
+    sd = with_statistics(decay=0.9)
     fn, params = sd.as_function(["y"], training=True, return_state=True)
     step, state = jax.jit(lambda state: fn(params, {"x": BATCH}, state=state)), {}
     for steps in (1, 2):
@@ -93,7 +93,7 @@ def test_statistics_come_back_from_a_function():
 
 
 def test_the_gradient_flows_through_the_statistics_of_the_batch():
-    sd, direction = with_statistics(momentum=0.9), floats(4, 3, 5, seed=1).astype(float)
+    sd, direction = with_statistics(decay=0.9), floats(4, 3, 5, seed=1).astype(float)
     gradient = sd.calculate_gradients({"x": BATCH}, ["x"], cotangents={"y": floats(4, 3, 5, seed=9)}, training=True)[
         "x"
     ]
@@ -102,7 +102,7 @@ def test_the_gradient_flows_through_the_statistics_of_the_batch():
 
 def test_running_statistics_must_be_stored():
     sd = sdjax.SameDiff()
-    y = sd.nn.batch_norm(BATCH, sd.constant(MEAN) * 1, sd.constant(VARIANCE), axis=1, momentum=0.9)
+    y = sd.nn.batch_norm(BATCH, sd.constant(MEAN) * 1, sd.constant(VARIANCE), axis=1, decay=0.9)
     with pytest.raises(GraphError, match="must be a constant or a variable"):
         sd.output({}, [y], training=True)
 
@@ -264,8 +264,8 @@ def attend(sd, keys=HEADS, mask=None):
         (lambda sd: sd.nn.bias_add(BATCH, floats(3)), ShapeError, "3 != 5"),
         (lambda sd: sd.nn.group_norm(BATCH, 2), ShapeError, "3 channels"),
         (lambda sd: sd.nn.layer_norm(BATCH, epsilon=-1), ArgumentError, "epsilon of 0 or more"),
-        (lambda sd: sd.nn.batch_norm(BATCH, MEAN, VARIANCE, axis=1, momentum=2), ArgumentError, "from 0 to 1"),
-        (lambda sd: sd.nn.batch_norm(BATCH, ints(3), VARIANCE, axis=1, momentum=0.9), DTypeError, "floats as its mean"),
+        (lambda sd: sd.nn.batch_norm(BATCH, MEAN, VARIANCE, axis=1, decay=2), ArgumentError, "from 0 to 1"),
+        (lambda sd: sd.nn.batch_norm(BATCH, ints(3), VARIANCE, axis=1, decay=0.9), DTypeError, "floats as its mean"),
         (lambda sd: sd.op("fused_batch_norm", HEADS, *TWO, *TWO), ArgumentError, "is_training=False"),
         (lambda sd: sd.einsum("ij,jk", TWO), ArgumentError, "needs 2 input"),
         (lambda sd: sd.einsum("ij,jk", TWO, floats(3, 2)), ShapeError, "einsum"),

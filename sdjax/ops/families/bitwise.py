@@ -44,7 +44,7 @@ def _places(x: Array, shift: Array) -> Array:
     return xp.minimum(shift, 8 * x.dtype.itemsize).astype(x.dtype)
 
 
-@op("bitwise", "bitwise.bit_shift", "math.bit_shift", "op.shift_bits", host=True)
+@op("bitwise", "bitwise.bit_shift", "math.bit_shift", "op.shift_bits", host=True, bits=True)
 def left_shift(x: Index, shift: Index) -> Array:
     """x << shift, in the dtype of x. A shift by its width or more gives 0."""
     return xp.left_shift(x, _places(x, shift))
@@ -65,19 +65,19 @@ def _rotate(x: Array, shift: Array, *, left: bool) -> Array:
     return ((bits << up) | (bits >> down)).astype(x.dtype)
 
 
-@op("bitwise", "bitwise.bit_rotl", "math.bit_shift_rotl", "op.cyclic_shift_bits")
+@op("bitwise", "bitwise.bit_rotl", "math.bit_shift_rotl", "op.cyclic_shift_bits", bits=True)
 def left_shift_cyclic(x: Index, shift: Index) -> Array:
     """The bits of x rotated left within its dtype. A negative shift rotates right."""
     return _rotate(x, shift, left=True)
 
 
-@op("bitwise", "bitwise.bit_rotr", "math.bit_shift_rotr", "op.cyclic_rshift_bits")
+@op("bitwise", "bitwise.bit_rotr", "math.bit_shift_rotr", "op.cyclic_rshift_bits", bits=True)
 def right_shift_cyclic(x: Index, shift: Index) -> Array:
     """The bits of x rotated right within its dtype. A negative shift rotates left."""
     return _rotate(x, shift, left=False)
 
 
-@op("bitwise", "op")
+@op("bitwise", "op", bits=True)
 def bits_hamming_distance(x: Bits, y: Bits) -> Array:
     """How many bits differ between two tensors of one shape, as an int64 scalar."""
     same_shape(x, y, verb="compare")

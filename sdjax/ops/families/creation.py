@@ -123,12 +123,12 @@ def one_hot(
 
 
 @op("sd", "op")
-def sequence_mask(lengths: Index, size: Size = None, dtype: DType = BOOL) -> Array:
-    """A mask of the shape [*lengths.shape, size], which is true at the positions before each length.
+def sequence_mask(lengths: Index, max_len: Size = None, dtype: DType = BOOL) -> Array:
+    """A mask of the shape [*lengths.shape, max_len], which is true at the positions before each length.
 
-    `size` is Java's `maxLen`. By default it is the greatest length, which your own `jit` cannot trace.
+    By default `max_len` is the greatest length, which your own `jit` cannot trace.
     """
     require_range(lengths, 0, 2**63, "got the length {value}")
     lengths = xp.asarray(lengths).astype(index_dtype())
-    (width,) = settle(lengths.max(initial=0), size)
+    (width,) = settle(lengths.max(initial=0), max_len)
     return (xp.arange(width, dtype=index_dtype()) < lengths[..., None]).astype(dtype)

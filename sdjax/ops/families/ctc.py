@@ -6,9 +6,8 @@ import jax
 from jax import lax
 
 from sdjax.ir.errors import ArgumentError
-from sdjax.ops.context import index_dtype, require, require_range, widened, xp
+from sdjax.ops.context import index_dtype, nan_unless, require, require_range, widened, xp
 from sdjax.ops.families.reductions import log_sum_exp
-from sdjax.ops.families.segments import nan_unless
 from sdjax.ops.geometry import need_rank
 from sdjax.ops.problems import Problem, shape_problem
 from sdjax.ops.registry import op

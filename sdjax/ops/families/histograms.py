@@ -2,9 +2,9 @@
 
 from sdjax.ir.dtypes import FLOAT64, DType, is_float
 from sdjax.ir.errors import ArgumentError
-from sdjax.ops.context import available, index_dtype, require, require_range, settle, xp
+from sdjax.ops.context import available, index_dtype, nan_unless, require, require_range, settle, xp
 from sdjax.ops.families.arithmetic import true_divide
-from sdjax.ops.families.segments import nan_unless, needed_size, sum_by_id
+from sdjax.ops.families.segments import needed_size, sum_by_id
 from sdjax.ops.geometry import same_shape, stretches_to
 from sdjax.ops.problems import Problem, dtype_problem, shape_problem
 from sdjax.ops.registry import op
@@ -63,15 +63,14 @@ def confusion_matrix(
     labels: Index,
     predictions: Index,
     weights: Ordered | None = None,
-    num_classes: Static[int | None] = None,
+    num_classes: Size = None,
     *,
     dtype: DType | None = None,
-    size: Size = None,
 ) -> Array:
     """Element [i, j] counts the examples of class i that were predicted as j, or sums their weights.
 
     By default the classes run up to the greatest that occurs, and the dtype is int32, or that of the weights' sum.
-    Your own `jit` needs `size`, which cuts or pads the matrix to that many classes.
+    Your own `jit` needs `num_classes`.
     """
     same_shape(labels, predictions)
     if weights is not None:
@@ -79,19 +78,13 @@ def confusion_matrix(
         if is_float(weights.dtype) and dtype is not None and not is_float(dtype):
             raise dtype_problem(f"cannot sum the float weights {{}} as {dtype}", weights)
     rows, columns = (xp.asarray(each).astype(index_dtype()) for each in (labels, predictions))
-    if num_classes is None:
-        require((labels >= 0) & (predictions >= 0), "got a negative class")
-        classes = xp.maximum(needed_size(rows), needed_size(columns))
-    elif num_classes < 0:
-        raise Problem(ArgumentError, f"needs a num_classes of 0 or more, not {num_classes}")
-    else:
-        for each in (labels, predictions):
-            require_range(each, 0, num_classes, f"got the class {{value}}, but its {num_classes} classes count from 0")
-        classes = xp.asarray(num_classes, index_dtype())
-    (side,) = settle(classes, size)
+    (side,) = settle(xp.maximum(needed_size(rows), needed_size(columns)), num_classes)
+    require((labels >= 0) & (predictions >= 0), "got a negative class")
+    for each in (labels, predictions):
+        require_range(xp.asarray(each), 0, side, f"got the class {{value}}, but its {side} classes count from 0")
     least, greatest = xp.minimum(rows, columns), xp.maximum(rows, columns)
     cells = xp.where((least >= 0) & (greatest < side), rows * side + columns, -1)
     matrix = _tally(cells, weights, side * side).reshape(side, side)
     if dtype is not None or weights is None:
         matrix = matrix.astype(xp.int32 if dtype is None else dtype)
-    return nan_unless(xp.all((least >= 0) & (greatest < classes)), matrix)
+    return nan_unless(xp.all((least >= 0) & (greatest < side)), matrix)

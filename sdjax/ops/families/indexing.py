@@ -39,11 +39,6 @@ def pick(x: Array, key: tuple[Any, ...]) -> Array:
     return x[key] if current.get().on_host else x.at[key].get(mode="fill")
 
 
-def nan_unless(valid: Array, x: Array) -> Array:
-    """x, or NaN throughout if any of `valid` is false: the sign of a bad index where no gather can show it."""
-    return xp.where(valid.all(), x, xp.asarray(np.nan, x.dtype)) if kind_of(x.dtype) in "fc" else x
-
-
 @op("sd", "op", host=True)
 def gather(x: Tensor, indices: Index, axis: Static[int] = 0) -> Array:
     """The slices of x at `indices` along an axis, which the axes of `indices` replace."""

@@ -157,29 +157,29 @@ def batch_norm(
     epsilon: float = 1e-5,
     axis: Ints = (-1,),
     *,
-    momentum: float | None = None,
+    decay: float | None = None,
 ) -> Array:
     """(x - mean) / sqrt(variance + epsilon) * gamma + beta. The four parameters have the sizes of x along `axis`.
 
-    `axis` names the channels: 1 for NCHW. With no `momentum`, the given mean and variance are always used.
+    `axis` names the channels: 1 for NCHW. With no `decay`, the given mean and variance are always used.
 
     With one, they are running statistics, and must be stored tensors: make them with `sd.constant`. A training run
     then normalises by the batch's own mean and variance (which divides by n), and stores
-    momentum * old + (1 - momentum) * batch. So 0.9 here is PyTorch's 0.1.
+    decay * old + (1 - decay) * batch. So a decay of 0.9 is PyTorch's momentum of 0.1.
     """
     axes, wide = some_axes(x, axis), widened(x)
     stored = {"mean": mean, "variance": variance}
     for role, old in stored.items():
-        if old.dtype.kind == "c" or (momentum is not None and not is_float(old.dtype)):
+        if old.dtype.kind == "c" or (decay is not None and not is_float(old.dtype)):
             raise dtype_problem(f"needs floats as its {role}, but {{}} is {old.dtype}", old)
     centre, spread = (_along(old, x, axes, role).astype(wide.dtype) for role, old in stored.items())
-    if momentum is not None and not 0 <= momentum <= 1:
-        raise Problem(ArgumentError, f"needs a momentum from 0 to 1, not {momentum}")
-    if momentum is not None and context.is_training() and x.size:  # an empty batch has no statistics to store
+    if decay is not None and not 0 <= decay <= 1:
+        raise Problem(ArgumentError, f"needs a decay from 0 to 1, not {decay}")
+    if decay is not None and context.is_training() and x.size:  # an empty batch has no statistics to store
         centre, spread = _moments(wide, tuple(each for each in range(x.ndim) if each not in axes))
         for (role, old), batch in zip(stored.items(), (centre, spread), strict=True):
             kept = widened(old)
-            context.assign(role, momentum * kept + (1 - momentum) * batch.reshape(old.shape).astype(kept.dtype))
+            context.assign(role, decay * kept + (1 - decay) * batch.reshape(old.shape).astype(kept.dtype))
     return _affine((wide - centre) * _inverse_root(spread, epsilon), x, axes, gamma, beta)
 
 

@@ -6,9 +6,8 @@ from typing import TypeAlias
 
 from sdjax.ir.enums import Choice
 from sdjax.ir.errors import ArgumentError
-from sdjax.ops.context import index_dtype, require, require_range, xp
+from sdjax.ops.context import index_dtype, nan_unless, require, require_range, xp
 from sdjax.ops.families.creation import scalar
-from sdjax.ops.families.indexing import nan_unless
 from sdjax.ops.geometry import need_rank, one_axis, some_axes
 from sdjax.ops.problems import Problem, shape_problem
 from sdjax.ops.registry import op
@@ -46,7 +45,7 @@ def reverse_sequence(x: Tensor, seq_lengths: Index, seq_axis: int = -1, batch_ax
     source = xp.where(step < lengths, lengths - 1 - step, step)
     examples = xp.arange(batch, dtype=index_dtype())[:, None]
     result = xp.moveaxis(x, (batch_axis, seq_axis), (0, 1)).at[examples, source].get(mode="fill")
-    return nan_unless(lengths >= 0, xp.moveaxis(result, (0, 1), (batch_axis, seq_axis)))
+    return nan_unless(xp.all(lengths >= 0), xp.moveaxis(result, (0, 1), (batch_axis, seq_axis)))
 
 
 @op("sd", "op", host=True)

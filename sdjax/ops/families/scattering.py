@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from jax import lax
 
 from sdjax.ir.dtypes import kind_of
-from sdjax.ops.context import index_dtype, require, widened, xp
+from sdjax.ops.context import index_dtype, nan_unless, require, widened, xp
 from sdjax.ops.families.arithmetic import true_divide
 from sdjax.ops.families.creation import fill
-from sdjax.ops.families.indexing import checked, nan_unless
+from sdjax.ops.families.indexing import checked
 from sdjax.ops.geometry import need_rank
 from sdjax.ops.problems import shape_problem
 from sdjax.ops.registry import op
@@ -72,7 +72,7 @@ def _scatter(combine: _Combine, ref: Array, outer: Ints, coordinates: Sequence[A
         return ref
     updates = xp.broadcast_to(updates, outer + inner).reshape(rows.size, *inner)
     table = combine(ref.reshape(math.prod(indexed), *inner), rows.ravel(), updates)
-    return nan_unless(valid, table.reshape(ref.shape))
+    return nan_unless(valid.all(), table.reshape(ref.shape))
 
 
 def _by_row(combine: _Combine, ref: Array, indices: Array, updates: Array) -> Array:

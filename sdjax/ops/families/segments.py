@@ -4,15 +4,13 @@ The `segment_*` ops take sorted ids and give a row for every id up to the last, 
 `size=` is given. The `unsorted_segment_*` ops are told how many there are.
 """
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import TypeAlias
 
 from jax import lax
 
-from sdjax.ir.dtypes import is_float
-from sdjax.ops.context import index_dtype, require, require_range, settle, widened, xp
+from sdjax.ops.context import index_dtype, nan_unless, require, require_range, settle, widened, xp
 from sdjax.ops.families.arithmetic import true_divide
 from sdjax.ops.families.reductions import extreme, floating, summable
 from sdjax.ops.families.sorting import is_non_decreasing
@@ -23,11 +21,6 @@ from sdjax.ops.signature import Array, Index, Ints, Number, Real, Size, Static
 
 # From rows, a vector with their ids, and the number of segments. Rows with an id out of range are dropped.
 _Reducer: TypeAlias = Callable[[Array, Array, int], Array]
-
-
-def nan_unless(valid: Array, x: Array) -> Array:
-    """x, with floats as NaN where a requirement is broken, which the caller's own `jit` would let pass."""
-    return xp.where(valid, x, math.nan) if is_float(x.dtype) else x
 
 
 def needed_size(ids: Array) -> Array:

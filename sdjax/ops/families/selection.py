@@ -10,8 +10,7 @@ from typing import Any
 from jax import lax
 
 from sdjax.ir.errors import ArgumentError
-from sdjax.ops.context import index_dtype, require_range, settle, xp
-from sdjax.ops.families.indexing import nan_unless
+from sdjax.ops.context import index_dtype, nan_unless, require_range, settle, xp
 from sdjax.ops.families.scattering import overwritten
 from sdjax.ops.families.shapes import aligned_shapes
 from sdjax.ops.geometry import need_rank, one_axis
@@ -139,7 +138,7 @@ def dynamic_partition(x: Tensor, partitions: Index, num_partitions: int, *, size
     rows = _as_rows(x, partitions)
     require_range(partitions, 0, num_partitions, f"got the partition {{value}}, but has {num_partitions}")
     labels = xp.asarray(partitions).astype(index_dtype()).ravel()
-    rows = nan_unless((labels >= 0) & (labels < num_partitions), rows)
+    rows = nan_unless(xp.all((labels >= 0) & (labels < num_partitions)), rows)
     sizes = settle(_counts(labels, num_partitions), size)
     return tuple(_rows(rows, _positions(labels == part, count)) for part, count in enumerate(sizes))
 
@@ -163,7 +162,7 @@ def dynamic_stitch(indices: Sequence[Index], *x: Tensor, size: Size = None) -> A
         require_range(where, 0, 2**63, "got the index {value}")
     rows = xp.concatenate([xp.asarray(where).astype(index_dtype()).ravel() for where in indices])
     (count,) = settle(rows.max(initial=-1) + 1, size)
-    return nan_unless(rows >= 0, overwritten(xp.zeros((count, *row), x[0].dtype), rows, xp.concatenate(parts)))
+    return nan_unless(xp.all(rows >= 0), overwritten(xp.zeros((count, *row), x[0].dtype), rows, xp.concatenate(parts)))
 
 
 @op("op.broadcastgradientargs", results=2)

@@ -31,6 +31,6 @@ CASES = [
         "histogram_fixed_width", lambda x: np.histogram(x, 6, (0, 246))[0], np.arange(246, dtype=np.int32), (0, 246), 6
     ),
     case("confusion_matrix", confusion(4, float), VALUES, PREDICTED, positive(6)).but(batchable=False),
-    case("confusion_matrix", confusion(5, np.int32), VALUES, PREDICTED, num_classes=5).but(batchable=False),
-    case("confusion_matrix", confusion(3, np.int64), VALUES, PREDICTED, dtype="int64", size=3),
+    case("confusion_matrix", confusion(5, np.int32), VALUES, PREDICTED, num_classes=5),
+    case("confusion_matrix", confusion(4, np.int64), VALUES, PREDICTED, None, 4, dtype="int64"),
 ]

@@ -107,7 +107,7 @@ CASES = [
         lambda x, m, v, g, b: (x - channels(m)) / np.sqrt(channels(v) + 0.1) * channels(g) + channels(b),
         *(IMAGES, floats(4), positive(4), floats(4, seed=1), floats(4, seed=2), 0.1, 1),
     ).but(training=True),
-    case("batch_norm", lambda x, m, v: (x - m) / np.sqrt(v + 1e-5), X, floats(4), positive(4), momentum=0.9),
+    case("batch_norm", lambda x, m, v: (x - m) / np.sqrt(v + 1e-5), X, floats(4), positive(4), decay=0.9),
     case("batch_norm", lambda x, m, v: (x - m) / np.sqrt(v + 1e-5), X, floats(3, 4), positive(1, 3, 4), axis=(1, 2)),
     case("fused_batch_norm", fused, IMAGES, floats(2), floats(2, seed=1)),
     case(
