@@ -75,7 +75,7 @@ def test_refusals(call, error, message):
         run(*call)
 
 
-def test_bounds_given_as_numbers_need_not_straddle_anything():
+def test_fake_quantization_takes_numbers_as_bounds():
     np.testing.assert_array_equal(run("fake_quant_with_min_max_vars", X, -3, 60.75), X)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sdjax.ir.dtypes import is_float, kind_of
+from sdjax.ir.dtypes import is_float
 from sdjax.ir.errors import ArgumentError
 from sdjax.ops.conditions import EPSILON, Condition
 from sdjax.ops.context import index_dtype, settle, widened, xp
@@ -64,11 +64,10 @@ def _matches(x: Array, condition: Condition, other: Array | None = None) -> Arra
         return compare_to(operator.lt, x, centre - reach) | compare_to(operator.gt, x, centre + reach)
     if not kind.startswith("abs_"):
         return compare_to(relation, x, value) if other is None else relation(x, other)
-    if other is None:
-        return compare_to(relation, magnitude(x), value)
-    if kind_of(x.dtype) == "i":  # the magnitudes are unsigned, and all above a negative bound
-        return xp.where(other < 0, relation(0, -1), relation(magnitude(x), magnitude(other)))
-    return relation(magnitude(x), other)
+    met = compare_to(relation, magnitude(x), value) if other is None else relation(magnitude(x), magnitude(other))
+    if other is not None:  # every magnitude is above a negative bound
+        met = xp.where(compare_to(operator.lt, other, 0), relation(0, -1), met)
+    return met & ~xp.isnan(x)  # XLA takes abs(x) >= 0 to hold even for NaN
 
 
 @op("sd", "op.match_condition_transform")

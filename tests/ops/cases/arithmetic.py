@@ -96,7 +96,9 @@ CASES = [
     case("truncate_div", lambda x, y: np.trunc(x / y), floats(2, 3), positive(3)).but(half=False),
     case("truncate_div", truncated, DIVIDENDS, DIVISORS),
     case("divide_no_nan", np.divide, floats(2, 3), positive(3)),
-    case("divide_no_nan", lambda x, y: x * [0, 0, 0.5], array([1, 0, 3]), array([0, 0, 2])).but(gradient=(0,)),
+    case("divide_no_nan", lambda x, y: np.where(y == 0, 0, x / y), array([1, 0, 3]), array([0, 0, 2])).but(
+        gradient=(0,)
+    ),
     case("mod", np.mod, floats(2, 3), -positive(3)),
     case("mod", np.fmod, DIVIDENDS, DIVISORS),
     case("remainder", np.vectorize(math.remainder), floats(4, 3, low=-9, high=9), array([1.5, -2, 0.75])),

@@ -31,7 +31,7 @@ CASES = [
     case("compare_and_set", lambda x: np.where(x < 0, 9, x), ints(6), 9, NEGATIVE),
     case("choose", lambda x: chosen(x, x < 0), X, NEGATIVE).but(batchable=False),
     case("choose", lambda x: chosen(x, x < 0, 6), X, NEGATIVE, size=6),
-    case("choose", lambda x, y: chosen(x, x < y, 2), X, floats(4), NEGATIVE, size=2),
+    case("choose", lambda x, y: chosen(x, x < y, 2), X, NEGATIVE, floats(4), size=2),
     case(
         "choose", lambda x, y: [x[[0, 1, 3]], np.array(3)], EXTREMES[0], Conditions.abs_greater_than(), EXTREMES[1]
     ).but(batchable=False),
