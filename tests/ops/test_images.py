@@ -70,12 +70,12 @@ def value_and_gradient(build, x, **options):
         (lambda sd: sd.image.crop_and_resize(IMAGE, BOX, [-1], (2, 2)), OutOfRangeError, "box index -1"),
         (lambda sd: sd.op("draw_bounding_boxes", IMAGE, [BOX, BOX]), ShapeError, "2 != 1"),
         (lambda sd: sd.op("draw_bounding_boxes", IMAGE[..., :2], [BOX]), ShapeError, "1, 3 or 4 channels"),
-        (lambda sd: sd.image.non_max_suppression([[0, 0, 1]], [1], 1), ShapeError, "4 coordinates"),
-        (lambda sd: sd.image.non_max_suppression(BOX, [1], -1), ArgumentError, "max_out_size of 0 or more"),
-        (lambda sd: sd.image.non_max_suppression(BOX, [1], 1, 50), ArgumentError, "iou_threshold in"),
+        (lambda sd: sd.image.non_max_suppression([[0, 0, 1]], [1], 1, size=1), ShapeError, "4 coordinates"),
+        (lambda sd: sd.image.non_max_suppression(BOX, [1], -1, size=1), ArgumentError, "max_out_size of 0 or more"),
+        (lambda sd: sd.image.non_max_suppression(BOX, [1], 1, 50).eval(), ArgumentError, "iou_threshold in"),
     ],
 )
-def test_refusals_while_building(build, error, text):
+def test_refusals(build, error, text):
     with pytest.raises(error, match=text):
         build(sdjax.SameDiff())
 
@@ -142,6 +142,19 @@ def test_crops_that_end_on_the_edge_are_never_extrapolated():
 def test_black_and_grey_have_finite_gradients(build):
     _, gradient = value_and_gradient(build, np.float32([[0, 0, 0], [0.5, 0.5, 0.5]]))
     assert np.isfinite(gradient).all()
+
+
+def test_yiq_gives_back_its_rgb():
+    x = floats(20, 3, low=0, high=1)
+    np.testing.assert_allclose(run(lambda sd: sd.image.yiq_to_rgb(sd.image.rgb_to_yiq(x))), x, atol=1e-4)
+
+
+def test_a_box_on_whole_pixels_has_a_gradient_and_ignores_the_nan_beside_it():
+    image = np.float32([[0, 1, 2], [10, 11, np.nan], [20, 21, 22]]).reshape(1, 3, 3, 1)
+    corner = np.zeros((1, 4), np.float32)
+    _, gradient = value_and_gradient(lambda sd, x: sd.image.crop_and_resize(image, x, [0], (1, 1)), corner)
+    np.testing.assert_array_equal(gradient, [[10, 1, 10, 1]])
+    np.testing.assert_array_equal(run(lambda sd: sd.image.crop_and_resize(image, BOX, [0], (3, 3))), image)
 
 
 def test_gradients_flow_through_the_boxes_that_suppression_keeps():

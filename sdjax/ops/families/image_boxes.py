@@ -65,10 +65,11 @@ def _samples(start: Array, end: Array, count: int, pixels: int) -> tuple[Array, 
 
 def _between(read: Callable[[Array], Array], positions: Array, pixels: int) -> Array:
     """Linear interpolation between what `read` gives for the pixels on either side of each position."""
-    below, above = xp.floor(positions), xp.ceil(positions)
-    low, high = (read(xp.clip(side, 0, pixels - 1).astype(index_dtype())) for side in (below, above))
+    below = xp.floor(positions)
+    low, high = (read(xp.clip(side, 0, pixels - 1).astype(index_dtype())) for side in (below, below + 1))
     share = (positions - below).astype(low.dtype)[..., None]
-    return xp.where(share == 0, low, low + (high - low) * share)
+    # A sample right on a pixel has a gradient toward the next one, but does not catch its NaN.
+    return low + xp.where((share == 0) & ~xp.isfinite(high - low), 0, high - low) * share
 
 
 @op("image", "op")

@@ -77,7 +77,7 @@ def rgb_to_yiq(x: Float, axis: int = -1) -> Array:
 
 @op("image", "op")
 def yiq_to_rgb(x: Float, axis: int = -1) -> Array:
-    """The inverse of `rgb_to_yiq`. It does not clip."""
+    """The inverse of `rgb_to_yiq`, to about four digits. It does not clip."""
     return _mixed(x, axis, _FROM_YIQ)
 
 

@@ -75,17 +75,17 @@ _KERNELS = {
 
 
 class _Grid(NamedTuple):
-    """The `count` output pixels of an axis of `source` pixels. Pixel i lies at (start + i * step) / unit."""
+    """The `target` output pixels of an axis of `source` pixels. Pixel i lies at (start + i * step) / unit."""
 
     source: int
-    count: int
+    target: int
     start: int
     step: int
     unit: int
 
     def positions(self) -> tuple[Array, Array]:
         """Each position exactly, as the input pixel at or before it and the units that remain."""
-        i = xp.arange(self.count, dtype=index_dtype())
+        i = xp.arange(self.target, dtype=index_dtype())
         # A product may overflow 32 bits, but it wraps, so its small difference from an estimate is right.
         estimate = (i.astype(FLOAT32) * (self.step / self.unit)).astype(i.dtype)
         correction, rest = xp.divmod(self.start + i * self.step - estimate * self.unit, self.unit)
@@ -212,7 +212,7 @@ def resize_nearest_neighbor(
     """
     for axis, grid in _grids(x, size, align_corners, half_pixel_centers).items():
         # In float32, so that a position on a pixel's border falls to the side that it does in Java and TensorFlow.
-        centres = xp.arange(grid.count, dtype=FLOAT32) + (0.5 if half_pixel_centers else 0)
+        centres = xp.arange(grid.target, dtype=FLOAT32) + (0.5 if half_pixel_centers else 0)
         positions = centres * (np.float32(grid.step) / np.float32(grid.unit))
         pixels = lax.round(positions) if align_corners else xp.floor(positions)
         x = xp.take(x, pixels.astype(index_dtype()), axis, mode="clip")

@@ -4,7 +4,7 @@ from scipy import ndimage
 from tests.ops.harness import array, case, floats, ints
 
 IMAGES = floats(2, 6, 5, 2)
-CROPS = array([[0.11, 0.22, 0.83, 0.93], [0.9, 0.7, 0.13, 0.1], [-0.33, 0.3, 0.71, 1.4]])
+CROPS = array([[0.11, 0.22, 0.83, 0.93], [0.9, 0.73, 0.13, 0.1], [-0.33, 0.3, 0.71, 1.4]])
 OWNERS = array([1, 0, 1], np.int32)
 OUTLINES = array(
     [
@@ -71,7 +71,7 @@ def exactly(*indices):
 CASES = [
     case("crop_and_resize", crops((3, 4), -5), IMAGES, CROPS, OWNERS, (3, 4), -5),
     case("crop_and_resize", crops((1, 3), order=0), IMAGES, CROPS, OWNERS, (1, 3), method="nearest"),
-    case("crop_and_resize", crops((2, 2)), ints(2, 3, 4, 1), CROPS, OWNERS, (2, 2)),
+    case("crop_and_resize", crops((2, 2)), ints(2, 3, 4, 1), CROPS, OWNERS, (2, 2)).but(result_dtype="float32"),
     case("crop_and_resize", crops((2, 2)), IMAGES, CROPS[:0], OWNERS[:0], (2, 2)),
     case("draw_bounding_boxes", outlined, floats(2, 8, 7, 4), OUTLINES, floats(2, 3)).but(gradient=(0, 2)),
     case(

@@ -10,6 +10,7 @@ EDGES = array([[0, 0, 0], [0.5, 0.5, 0.5], [1, 0, 0], [1, 1, 0], [0, 1, 1], [1, 
 
 LUMA = np.array([0.299, 0.587, 0.114])
 YIQ = np.array([LUMA, [0.59590059, -0.27455667, -0.32134392], [0.2115, -0.52273617, 0.31119955]])
+FROM_YIQ = np.array([[1, 0.95598634, 0.6208248], [1, -0.27201283, -0.64720424], [1, -1.10674021, 1.70423049]])
 YUV = np.array([LUMA, 0.43601035 / 0.886 * ([0, 0, 1] - LUMA), 0.61497538 / 0.701 * ([1, 0, 0] - LUMA)])
 
 
@@ -46,7 +47,7 @@ CASES = [
     case("hsv_to_rgb", per_pixel(lambda h, s, v: colorsys.hsv_to_rgb(h % 1, s, v)), array([-0.3, 0.5, 200])),
     case("rgb_to_yiq", lambda x: x @ YIQ.T, X),
     case("rgb_to_yiq", lambda x: YIQ @ x, FIRST, -2),
-    derived("yiq_to_rgb", np.linalg.inv(YIQ)),
+    case("yiq_to_rgb", lambda x: x @ FROM_YIQ.T, X),
     derived("rgb_to_yuv", YUV),
     derived("yuv_to_rgb", np.linalg.inv(YUV)),
     case("rgb_to_grayscale", lambda x: x @ [[0.2989], [0.587], [0.114]], X),

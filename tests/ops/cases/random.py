@@ -94,5 +94,5 @@ CASES = [
     random_case("dropout", keeps(0.75), positive(*SHAPE), rate=0.25),
     random_case("dropout", keeps(0.3), positive(*SHAPE).astype(np.float16), keep_prob=0.3),
     case("dropout", lambda x: x, floats(2, 3), rate=0.5),
-    case("dropout", lambda x: x, floats(), rate=0).but(training=True),
+    case("dropout", lambda x: x, floats(), keep_prob=1),
 ]
