@@ -210,6 +210,15 @@ def test_draws_that_leave_no_choice(build, expected):
     np.testing.assert_array_equal(found, expected)
 
 
+def test_binomial_refuses_more_trials_than_32_bits_can_sample():
+    sd = sdjax.SameDiff(0)
+    counts = sd.random.binomial(10**8, 0.3, "int32", 2000)
+    assert stats.kstest(counts.eval(), stats.binom(10**8, 0.3).cdf).pvalue > 1e-4
+    fn, params = sd.as_function([counts])
+    with pytest.raises(ArgumentError, match="at most 100000 trials"):
+        fn(params, {})
+
+
 def test_random_crop_reaches_every_place():
     sd = sdjax.SameDiff(0)
     crop = sd.image.random_crop(np.arange(12).reshape(3, 4), (2, 2))

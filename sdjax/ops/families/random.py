@@ -17,6 +17,7 @@ from sdjax.ops.registry import op
 from sdjax.ops.signature import Array, Float, Ints, Scalar, Static, Tensor
 
 _LARGE_RATE = 1e4  # beyond this, the float32 logarithms in JAX's Poisson sampler start to bias it
+_MOST_TRIALS = {FLOAT32: 10**5, FLOAT64: 10**13}  # beyond these, rounding biases its binomial sampler
 
 
 def _need(holds: bool, wanted: str, found: object) -> None:
@@ -142,12 +143,17 @@ def random_bernoulli(p: float = 0.5, dtype: DType = FLOAT32, shape: Static[Ints]
 
 @op("random.binomial", "op.distribution_binomial", random=True)
 def random_binomial(n_trials: int, p: float = 0.5, dtype: DType = FLOAT32, shape: Static[Ints] = ()) -> Array:
-    """The number of successes in `n_trials` trials, each of which succeeds with probability p."""
+    """The number of successes in `n_trials` trials, each of which succeeds with probability p.
+
+    Under `as_function`, more than 100,000 trials need JAX's 64-bit mode.
+    """
     need_sizes(shape)
     _need_real(dtype)
     _need(n_trials >= 0, "0 or more trials", n_trials)
     _need(0 <= p <= 1, "a probability p in [0, 1]", p)
     wide, trials = available(FLOAT64), scalar(n_trials, dtype)
+    most = _MOST_TRIALS[wide]
+    _need(n_trials <= most, f"at most {most} trials where the widest float is {wide}", n_trials)
     # Count the rarer outcome: a probability near 1 would lose its digits in float32.
     rare = jax.random.binomial(random_key(), scalar(n_trials, wide), scalar(min(p, 1 - p), wide), shape, wide)
     if p <= 0.5:
