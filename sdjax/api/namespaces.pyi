@@ -898,7 +898,7 @@ class SDImage(Namespace):
     def rgb_to_yuv(self, x: Operand, axis: int = ..., *, name: str | None = ...) -> SDVariable:
         """Luma Y = 0.299 R + 0.587 G + 0.114 B, U = 0.492 (B - Y) and V = 0.877 (R - Y)."""
     def yiq_to_rgb(self, x: Operand, axis: int = ..., *, name: str | None = ...) -> SDVariable:
-        """The inverse of `rgb_to_yiq`. It does not clip."""
+        """The inverse of `rgb_to_yiq`, to about four digits. It does not clip."""
     def yuv_to_rgb(self, x: Operand, axis: int = ..., *, name: str | None = ...) -> SDVariable:
         """The inverse of `rgb_to_yuv`. It does not clip."""
 
@@ -907,7 +907,9 @@ class SDRandom(Namespace):
     def bernoulli(self, p: float = ..., dtype: DTypeLike = ..., shape: int | Sequence[int] | SDVariable | Sequence[Any] = ..., *, name: str | None = ...) -> SDVariable:
         """1 with probability p, and otherwise 0."""
     def binomial(self, n_trials: int, p: float = ..., dtype: DTypeLike = ..., shape: int | Sequence[int] | SDVariable | Sequence[Any] = ..., *, name: str | None = ...) -> SDVariable:
-        """The number of successes in `n_trials` trials, each of which succeeds with probability p."""
+        """The number of successes in `n_trials` trials, each of which succeeds with probability p.
+
+        Under `as_function`, more than 100,000 trials need JAX's 64-bit mode."""
     def exponential(self, rate: float = ..., dtype: DTypeLike = ..., shape: int | Sequence[int] | SDVariable | Sequence[Any] = ..., *, name: str | None = ...) -> SDVariable:
         """Draws with the density rate * exp(-rate * x), whose mean is 1 / rate."""
     def log_normal(self, mean: float = ..., stddev: float = ..., dtype: DTypeLike = ..., shape: int | Sequence[int] | SDVariable | Sequence[Any] = ..., *, name: str | None = ...) -> SDVariable:

@@ -70,3 +70,14 @@ def same_shape(x: Array, y: Array, *, ignoring: int | None = None, verb: str = "
     for axis in reversed(range(x.ndim)):
         if axis != ignoring and x.shape[axis] != y.shape[axis]:
             raise shape_problem(f"cannot {verb} {{}} with {{}}: {x.shape[axis]} != {y.shape[axis]}", x, y)
+
+
+def need_shape(x: Array | None, shape: Ints, wanted: str) -> None:
+    """Refuse an operand that is given and has another shape. `wanted` is like "weights of [in, out]"."""
+    if x is None or x.shape == shape:
+        return
+    if x.ndim != len(shape):
+        reason = f"rank {x.ndim} != {len(shape)}"
+    else:
+        reason = next(f"{a} != {b}" for a, b in zip(x.shape[::-1], shape[::-1], strict=True) if a != b)
+    raise shape_problem(f"needs {wanted}, but got {{}}: {reason}", x)

@@ -135,7 +135,11 @@ def _search(call: _Call, fed: bool) -> Types | Problem | None:
             works(tuple(size if other == position else base for other in range(count)))
 
     ones_work, big_works = works((1,) * count), works((big,) * count)
-    distinct_work = works(tuple(big * (2 + position) for position in range(count)))
+    ascending = tuple(big * (2 + position) for position in range(count))
+    if (distinct_work := works(ascending)) and count > 1:
+        works(ascending[::-1])  # as for a resize that keeps the aspect ratio
+    if big_works and not ones_work:
+        works((2 * big,) * count)  # sizes that must be equal need a second guess that works
     if big_works and (not ones_work or any(None in (t.entries or ()) for t in call.inputs)):
         vary(big, [1])  # as for x[a:b], which is empty wherever a == b
     if big_works and not distinct_work:

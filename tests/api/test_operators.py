@@ -79,6 +79,10 @@ def test_lists_and_numpy_float_scalars_do_not_widen():
     assert (x / np.sqrt(64)).dtype == (x * [0.5, 2]).dtype == (jnp.ones(2) + x).dtype == np.float32
 
 
+def test_nan_is_not_at_least_zero():
+    agrees(lambda x: (abs(x) >= 0) | (x * x >= 0), np.float32([np.nan, 1]))
+
+
 def test_division_by_a_constant_is_correctly_rounded():
     multiples = np.arange(1, 2000, dtype=np.float32)
     sd = sdjax.SameDiff()

@@ -22,6 +22,11 @@ import sdjax
         ((None, None), lambda sd, x: x[3, :5], (None,)),
         ((None, 7), lambda sd, x: x[x.sum(1) > 0], (None, 7)),
         ((10,), lambda sd, x: x[sd.placeholder("a", (), "int32") : sd.placeholder("b", (), "int32")], (None,)),
+        (
+            (1, None, None, 3),
+            lambda sd, x: sd.image.image_resize(x, (8, 8), preserve_aspect_ratio=True),
+            (1, None, None, 3),
+        ),
         ((None, 1), lambda sd, x: x.squeeze(), None),
         ((None, 2), lambda sd, x: sd.concat(x, x, axis=1), (None, 4)),
         ((6, 4), lambda sd, x: x.reshape(sd.placeholder("target", (2,), "int64")), None),

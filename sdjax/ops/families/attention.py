@@ -9,8 +9,8 @@ from sdjax.ir.errors import ArgumentError
 from sdjax.ops.context import widened, xp
 from sdjax.ops.families.activations import softmax
 from sdjax.ops.families.diagonals import tri
-from sdjax.ops.families.products import need_shape, wide_product
-from sdjax.ops.geometry import need_rank
+from sdjax.ops.families.products import wide_product
+from sdjax.ops.geometry import need_rank, need_shape
 from sdjax.ops.problems import Problem, dtype_problem, shape_problem
 from sdjax.ops.registry import op
 from sdjax.ops.signature import Array, Float, Ints, Other

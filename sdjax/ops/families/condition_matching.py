@@ -14,7 +14,7 @@ from sdjax.ops.conditions import EPSILON, Condition
 from sdjax.ops.context import index_dtype, settle, widened, xp
 from sdjax.ops.families.arithmetic import magnitude
 from sdjax.ops.families.creation import scalar
-from sdjax.ops.families.logic import compare_to, where
+from sdjax.ops.families.logic import at_least, compare_to, where
 from sdjax.ops.families.reductions import count_non_zero, merge_axes
 from sdjax.ops.geometry import broadcastable, stretches_to
 from sdjax.ops.problems import Problem
@@ -29,7 +29,7 @@ _RELATIONS: dict[str, Callable[[Any, Any], Any]] = {
     "less_than": operator.lt,
     "less_than_or_equal": operator.le,
     "greater_than": operator.gt,
-    "greater_than_or_equal": operator.ge,
+    "greater_than_or_equal": at_least,
 }
 _PROPERTIES: dict[str, Callable[[Array], Array]] = {
     "is_nan": lambda x: xp.isnan(x),
@@ -60,7 +60,7 @@ def _matches(x: Array, condition: Condition, other: Array | None = None) -> Arra
             return compare_to(relation, _distance(x, other), condition.epsilon)
         centre, reach = Fraction(value) if math.isfinite(value) else value, Fraction(condition.epsilon)
         if kind == "eps_equals":
-            return compare_to(operator.ge, x, centre - reach) & compare_to(operator.le, x, centre + reach)
+            return compare_to(at_least, x, centre - reach) & compare_to(operator.le, x, centre + reach)
         return compare_to(operator.lt, x, centre - reach) | compare_to(operator.gt, x, centre + reach)
     if not kind.startswith("abs_"):
         return compare_to(relation, x, value) if other is None else relation(x, other)

@@ -8,8 +8,7 @@ from jax import lax
 from sdjax.ir.dtypes import DType
 from sdjax.ir.errors import ArgumentError
 from sdjax.ops.context import require, widened, xp
-from sdjax.ops.families.products import need_shape
-from sdjax.ops.geometry import clash, need_rank
+from sdjax.ops.geometry import clash, need_rank, need_shape
 from sdjax.ops.problems import Problem, dtype_problem, shape_problem
 from sdjax.ops.registry import op
 from sdjax.ops.signature import Array, Float

@@ -5,9 +5,8 @@ import math
 from sdjax.ir.dtypes import FLOAT32, DType
 from sdjax.ir.errors import ArgumentError
 from sdjax.ops.context import index_dtype, xp
-from sdjax.ops.families.products import need_shape
 from sdjax.ops.families.reductions import reduce_sum
-from sdjax.ops.geometry import need_rank, need_sizes
+from sdjax.ops.geometry import need_rank, need_shape, need_sizes
 from sdjax.ops.problems import Problem, shape_problem
 from sdjax.ops.registry import op
 from sdjax.ops.signature import Array, Number, Static, Tensor

@@ -16,6 +16,11 @@ from sdjax.ops.registry import op
 from sdjax.ops.signature import Array, Mask, Ordered, Scalar, Tensor
 
 
+def at_least(x: Any, y: Any) -> Any:
+    """x >= y. XLA takes abs(x) >= 0 and x * x >= 0 to be true, even of NaN."""
+    return (x > y) | (x == y)
+
+
 def compare_to(relation: Callable[[Any, Any], Any], x: Array, number: float | Fraction) -> Array:
     """`relation(x, number)`. Beside floats the number is rounded to their dtype; beside integers it stays exact."""
     if is_float(x.dtype):
@@ -54,7 +59,7 @@ def lt(x: Ordered, y: Ordered) -> Array:
 def lte(x: Ordered, y: Ordered) -> Array:
     """x <= y, as booleans."""
     broadcastable(x, y)
-    return xp.less_equal(x, y)
+    return at_least(y, x)
 
 
 @op("sd", "var", "op.greater", "op.greaterthan_scalar", host=True)
@@ -68,7 +73,7 @@ def gt(x: Ordered, y: Ordered) -> Array:
 def gte(x: Ordered, y: Ordered) -> Array:
     """x >= y, as booleans."""
     broadcastable(x, y)
-    return xp.greater_equal(x, y)
+    return at_least(x, y)
 
 
 @op("op")

@@ -14,9 +14,8 @@ from sdjax.ops.families.lstm_options import (
     RnnDataFormat,
     activation,
 )
-from sdjax.ops.families.products import need_shape
 from sdjax.ops.families.recurrent import Padding, narrowed, project, start_state, unroll
-from sdjax.ops.geometry import need_rank
+from sdjax.ops.geometry import need_rank, need_shape
 from sdjax.ops.problems import Problem
 from sdjax.ops.registry import op
 from sdjax.ops.signature import Array, Float, Index

@@ -9,8 +9,7 @@ from sdjax.ir.dtypes import is_float
 from sdjax.ir.errors import ArgumentError
 from sdjax.ops import context
 from sdjax.ops.context import widened, xp
-from sdjax.ops.families.products import need_shape
-from sdjax.ops.geometry import need_rank, one_axis, some_axes, stretches_to
+from sdjax.ops.geometry import need_rank, need_shape, one_axis, some_axes, stretches_to
 from sdjax.ops.problems import Problem, dtype_problem, shape_problem
 from sdjax.ops.registry import op
 from sdjax.ops.signature import Array, Axes, Float, Ints, Number, State, Static

@@ -8,21 +8,10 @@ from sdjax.ir.dtypes import FLOAT32, FLOAT64, is_float
 from sdjax.ir.errors import ArgumentError
 from sdjax.ops.context import available, xp
 from sdjax.ops.families.activations import relu
-from sdjax.ops.geometry import broadcastable, clash, need_rank, some_axes, stretches_to
+from sdjax.ops.geometry import broadcastable, clash, need_rank, need_shape, some_axes, stretches_to
 from sdjax.ops.problems import Problem, shape_problem
 from sdjax.ops.registry import op
 from sdjax.ops.signature import Array, Ints, Number, Real
-
-
-def need_shape(x: Array | None, shape: Ints, wanted: str) -> None:
-    """Refuse an operand that is given and has another shape. `wanted` is like "weights of [in, out]"."""
-    if x is None or x.shape == shape:
-        return
-    if x.ndim != len(shape):
-        reason = f"rank {x.ndim} != {len(shape)}"
-    else:
-        reason = next(f"{a} != {b}" for a, b in zip(x.shape[::-1], shape[::-1], strict=True) if a != b)
-    raise shape_problem(f"needs {wanted}, but got {{}}: {reason}", x)
 
 
 def wide_product(equation: str, x: Array, y: Array) -> Array:

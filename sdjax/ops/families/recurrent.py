@@ -10,8 +10,8 @@ import jax
 from jax import lax
 
 from sdjax.ops.context import index_dtype, require_range, widened, xp
-from sdjax.ops.families.products import need_shape, wide_product
-from sdjax.ops.geometry import need_rank
+from sdjax.ops.families.products import wide_product
+from sdjax.ops.geometry import need_rank, need_shape
 from sdjax.ops.registry import op
 from sdjax.ops.signature import Array, Float, Ints
 

@@ -66,8 +66,6 @@ HEADS = floats(2, 3, 2), floats(2, 4, 5), floats(2, 2, 5), *(floats(2, 3, n) / 2
 QKV = floats(2, 4, 3, 2), floats(2, 2, 5, 2), floats(2, 2, 5, 3)
 PADDED = array([[0, 1, 1, 0, 1], [1, 1, 0, 0, 0]], bool)[:, None, None]  # under `causal`, one query sees nothing
 ADDED = np.where(array([[1, 0, 1, 1, 1], [0] * 5, [1] * 5], bool), floats(3, 5), np.float32(-np.inf))
-# Inference takes its guess for known where open sizes must both be equal and be more than 1.
-TIED_SIZES = {"open_sizes": False}
 
 CASES = [
     case("bias_add", lambda x, b: x + b[:, None], floats(2, 3, 3), floats(3), True),
@@ -94,7 +92,7 @@ CASES = [
         "group_norm",
         lambda x, g, b: group_norm(x, 2) * channels(g) + channels(b),
         *(IMAGES, 2, floats(4), floats(4, seed=1)),
-    ).but(**TIED_SIZES),
+    ),
     case(
         "group_norm",
         lambda x: np.moveaxis(group_norm(np.moveaxis(x, 3, 1), 3, 0.1), 1, 3),
@@ -143,6 +141,6 @@ CASES = [
         base=100,
         interleaved=True,
         rotary_size=4,
-    ).but(**TIED_SIZES),
-    case("rotary_embedding", lambda x, p: rotary(x, p, 4), floats(3, 5), positive(3), rotary_size=4).but(**TIED_SIZES),
+    ),
+    case("rotary_embedding", lambda x, p: rotary(x, p, 4), floats(3, 5), positive(3), rotary_size=4),
 ]
