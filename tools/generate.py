@@ -5,6 +5,7 @@ Run `make generate` after adding or changing an op. With --check, it only says w
 
 import enum
 import inspect
+import re
 import sys
 import types
 import typing
@@ -21,6 +22,10 @@ CLASSES = {
     cls._namespace: cls for cls in vars(namespaces).values() if isinstance(cls, type) and "_namespace" in vars(cls)
 }
 
+NOTES = {
+    "var": ["Methods of a variable `x`, which is the op's first operand.\n"],
+    "op": ['Java\'s op names, for `sd.op("name", ...)`.\n'],
+}
 USED = set()
 STUB_HEAD = """\
 # Generated from the op registry by tools/generate.py. Do not edit.
@@ -97,25 +102,26 @@ def stubs():
     return "\n".join([STUB_HEAD.format(imports="".join(sorted(USED))), *lines])
 
 
+def description(op):
+    """The op's docstring on one line, safe in a Markdown table."""
+    parts = " ".join(inspect.getdoc(op.rule).split()).replace("|", "\\|").split("`")
+    parts[::2] = [re.sub(r"(?<= )\*+(?= )|<", lambda match: "\\" + "\\".join(match[0]), part) for part in parts[::2]]
+    return "`".join(parts)
+
+
 def reference():
     lines = [
         "# Op reference\n",
         "Generated from the op registry by `make generate`. Every method also takes `name=`. An operand is a "
         "variable, an array, a list or a number. [Graphs](graphs.md) gives the rules for dtypes and shapes.",
     ]
-    for namespace in CLASSES:
+    described = {}  # each op is described where it first appears
+    for namespace in (*(each for each in CLASSES if each != "var"), "var", "op"):
         owner = {"sd": "sd", "var": "x"}.get(namespace, f"sd.{namespace}")
-        lines.append(f"\n## `{owner}`\n")
-        if namespace == "var":
-            lines.append("Methods of a variable `x`, which is the op's first operand.\n")
-        lines += ["| Method | Result |", "|---|---|"]
+        lines += [f"\n## `{owner}`\n", *NOTES.get(namespace, []), "| Call | Result |", "|---|---|"]
         for name, op in methods_of(namespace).items():
-            text = " ".join(inspect.getdoc(op.rule).split())
-            for character in "|*<":
-                text = "`".join(
-                    part if position % 2 and character != "|" else part.replace(character, f"\\{character}")
-                    for position, part in enumerate(text.split("`"))
-                )
+            text = f"As `{described[op]}`." if op in described else description(op)
+            described.setdefault(op, f'sd.op("{name}")' if namespace == "op" else f"{owner}.{name}")
             lines.append(f"| `{name}({', '.join(parameters(op, namespace, typed=False))})` | {text} |")
     return "\n".join(lines) + "\n"
 

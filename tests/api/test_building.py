@@ -152,3 +152,12 @@ def test_a_long_chain_builds_and_runs_without_recursion():
         total = sd.identity(total)
     sd.convert_to_variables(sd.constant("edit", 1.0))  # so that inference, too, must walk the chain again
     assert (total.shape, total.eval({"x": 5})) == ((), 5)
+
+
+@pytest.mark.full
+def test_twenty_thousand_ops_lower():
+    sd = sdjax.SameDiff()
+    total = sd.placeholder("x", (None,), "int32")
+    for _ in range(20_000):
+        total = total + 1
+    assert total.eval({"x": [5]}).tolist() == [20_005]

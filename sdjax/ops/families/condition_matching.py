@@ -67,7 +67,7 @@ def _matches(x: Array, condition: Condition, other: Array | None = None) -> Arra
     met = compare_to(relation, magnitude(x), value) if other is None else relation(magnitude(x), magnitude(other))
     if other is not None:  # every magnitude is above a negative bound
         met = xp.where(compare_to(operator.lt, other, 0), relation(0, -1), met)
-    return met & ~xp.isnan(x)  # XLA takes abs(x) >= 0 to hold even for NaN
+    return met & ~xp.isnan(x)
 
 
 @op("sd", "op.match_condition_transform")
