@@ -113,11 +113,11 @@ class SDBaseOps:
     def match_condition_count(self, x: Operand, condition: Condition, axis: int | Sequence[int] | None | SDVariable | Sequence[Any] = ..., *, keepdims: bool = ..., name: str | None = ...) -> SDVariable:
         """How many elements meet the condition, as int64."""
     def max(self, x: Operand, axis: int | Sequence[int] | None | SDVariable | Sequence[Any] = ..., *, keepdims: bool = ..., name: str | None = ...) -> SDVariable:
-        """The greatest element; of none, the least value of the dtype. Ties share the gradient."""
+        """The greatest element; of none, the least value of the dtype. NaN wins, and ties share the gradient."""
     def mean(self, x: Operand, axis: int | Sequence[int] | None | SDVariable | Sequence[Any] = ..., *, keepdims: bool = ..., truncate: bool = ..., name: str | None = ...) -> SDVariable:
         """The mean. Integers give float64, or, with `truncate`, their own dtype, rounded toward zero."""
     def min(self, x: Operand, axis: int | Sequence[int] | None | SDVariable | Sequence[Any] = ..., *, keepdims: bool = ..., name: str | None = ...) -> SDVariable:
-        """The least element; of none, the greatest value of the dtype. Ties share the gradient."""
+        """The least element; of none, the greatest value of the dtype. NaN wins, and ties share the gradient."""
     def mmul(self, x: Operand, y: Operand, transpose_x: bool = ..., transpose_y: bool = ..., transpose_z: bool = ..., *, name: str | None = ...) -> SDVariable:
         """x @ y as in NumPy: leading axes broadcast, and a vector acts as a row or a column.
 
@@ -319,11 +319,11 @@ class SDVariableOps:
     def lte(self, y: Operand, *, name: str | None = ...) -> SDVariable:
         """x <= y, as booleans."""
     def max(self, axis: int | Sequence[int] | None | SDVariable | Sequence[Any] = ..., *, keepdims: bool = ..., name: str | None = ...) -> SDVariable:
-        """The greatest element; of none, the least value of the dtype. Ties share the gradient."""
+        """The greatest element; of none, the least value of the dtype. NaN wins, and ties share the gradient."""
     def mean(self, axis: int | Sequence[int] | None | SDVariable | Sequence[Any] = ..., *, keepdims: bool = ..., truncate: bool = ..., name: str | None = ...) -> SDVariable:
         """The mean. Integers give float64, or, with `truncate`, their own dtype, rounded toward zero."""
     def min(self, axis: int | Sequence[int] | None | SDVariable | Sequence[Any] = ..., *, keepdims: bool = ..., name: str | None = ...) -> SDVariable:
-        """The least element; of none, the greatest value of the dtype. Ties share the gradient."""
+        """The least element; of none, the greatest value of the dtype. NaN wins, and ties share the gradient."""
     def mmul(self, y: Operand, transpose_x: bool = ..., transpose_y: bool = ..., transpose_z: bool = ..., *, name: str | None = ...) -> SDVariable:
         """x @ y as in NumPy: leading axes broadcast, and a vector acts as a row or a column.
 

@@ -83,6 +83,13 @@ def test_nan_is_not_at_least_zero():
     agrees(lambda x: (abs(x) >= 0) | (x * x >= 0), np.float32([np.nan, 1]))
 
 
+def test_nan_survives_large_reductions():
+    large = np.ones((300, 400), np.float32)
+    large[7, 9] = np.nan
+    agrees(lambda x: x.max(axis=0), large)
+    agrees(lambda x: x.min(), large)
+
+
 def test_division_by_a_constant_is_correctly_rounded():
     multiples = np.arange(1, 2000, dtype=np.float32)
     sd = sdjax.SameDiff()

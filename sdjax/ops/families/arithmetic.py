@@ -178,7 +178,7 @@ def minimum(x: Ordered, y: Ordered) -> Array:
 
 def magnitude(x: Array) -> Array:
     """abs(x), unsigned for integers, so that the least one does not stay negative."""
-    return xp.abs(x).astype(f"uint{8 * x.dtype.itemsize}") if kind_of(x.dtype) == "i" else xp.abs(x)
+    return abs_(x).astype(f"uint{8 * x.dtype.itemsize}") if kind_of(x.dtype) == "i" else abs_(x)
 
 
 @op("op")

@@ -7,8 +7,8 @@ import numpy as np
 from jax import lax
 
 from sdjax.ir.dtypes import FLOAT64, is_float, kind_of
-from sdjax.ops.context import available, index_dtype, widened, xp
-from sdjax.ops.families.arithmetic import abs_, div, true_divide
+from sdjax.ops.context import available, index_dtype, nan_unless, widened, xp
+from sdjax.ops.families.arithmetic import abs_, div, magnitude, true_divide
 from sdjax.ops.geometry import need_rank, some_axes
 from sdjax.ops.problems import shape_problem
 from sdjax.ops.registry import op
@@ -66,18 +66,23 @@ def extreme(x: Array, greatest: bool) -> bool | int | float:
     return int(np.iinfo(x.dtype).max if greatest else np.iinfo(x.dtype).min)
 
 
+def _extremum(x: Array, axis: Axes, keepdims: bool, *, greatest: bool) -> Array:
+    initial = {} if x.size else {"initial": np.asarray(extreme(x, not greatest), x.dtype)}
+    found = (xp.max if greatest else xp.min)(x, axis=some_axes(x, axis), keepdims=keepdims, **initial)
+    # On CPU, jax 0.10 skips NaN in large reductions.
+    return nan_unless(~has_nan(x, axis, keepdims=keepdims), found) if is_float(x.dtype) else found
+
+
 @op("sd.max", "var.max", "op", host=True)
 def reduce_max(x: Ordered, axis: Static[Axes] = None, *, keepdims: bool = False) -> Array:
-    """The greatest element; of none, the least value of the dtype. Ties share the gradient."""
-    initial = {} if x.size else {"initial": np.asarray(extreme(x, greatest=False), x.dtype)}
-    return xp.max(x, axis=some_axes(x, axis), keepdims=keepdims, **initial)
+    """The greatest element; of none, the least value of the dtype. NaN wins, and ties share the gradient."""
+    return _extremum(x, axis, keepdims, greatest=True)
 
 
 @op("sd.min", "var.min", "op", host=True)
 def reduce_min(x: Ordered, axis: Static[Axes] = None, *, keepdims: bool = False) -> Array:
-    """The least element; of none, the greatest value of the dtype. Ties share the gradient."""
-    initial = {} if x.size else {"initial": np.asarray(extreme(x, greatest=True), x.dtype)}
-    return xp.min(x, axis=some_axes(x, axis), keepdims=keepdims, **initial)
+    """The least element; of none, the greatest value of the dtype. NaN wins, and ties share the gradient."""
+    return _extremum(x, axis, keepdims, greatest=False)
 
 
 @op("sd.all", "var.all", "op.all", host=True)
@@ -128,27 +133,22 @@ def has_nan(x: Tensor, axis: Static[Axes] = None, *, keepdims: bool = False) -> 
     return reduce_any(xp.isnan(x), axis, keepdims=keepdims)
 
 
-def _magnitude(x: Array) -> Array:
-    """|x|, unsigned for integers, where the least of a dtype has no positive counterpart."""
-    return abs_(x).astype(f"uint{8 * x.dtype.itemsize}") if kind_of(x.dtype) == "i" else abs_(x)
-
-
 @op("math", "op")
 def amax(x: Real, axis: Static[Axes] = None, *, keepdims: bool = False) -> Array:
     """The greatest absolute value, unlike NumPy's `amax`; of none, 0."""
-    return (reduce_max if x.size else reduce_sum)(_magnitude(x), axis, keepdims=keepdims).astype(x.dtype)
+    return (reduce_max if x.size else reduce_sum)(magnitude(x), axis, keepdims=keepdims).astype(x.dtype)
 
 
 @op("math", "op")
 def amin(x: Real, axis: Static[Axes] = None, *, keepdims: bool = False) -> Array:
     """The least absolute value, unlike NumPy's `amin`; of none, the greatest value of the dtype."""
-    return reduce_min(_magnitude(x) if x.size else x, axis, keepdims=keepdims).astype(x.dtype)
+    return reduce_min(magnitude(x) if x.size else x, axis, keepdims=keepdims).astype(x.dtype)
 
 
 @op("math", "op")
 def amean(x: Real, axis: Static[Axes] = None, *, keepdims: bool = False) -> Array:
     """The mean of the absolute values. Integers give float64."""
-    return reduce_mean(_magnitude(x), axis, keepdims=keepdims)
+    return reduce_mean(magnitude(x), axis, keepdims=keepdims)
 
 
 @op("math", "op")
@@ -223,13 +223,13 @@ def argmin(x: Ordered, axis: Static[Axes] = None, *, keepdims: bool = False, las
 @op("math", "op")
 def iamax(x: Real, axis: Static[Axes] = None, *, keepdims: bool = False) -> Array:
     """`argmax` of the absolute values."""
-    return argmax(_magnitude(x), axis, keepdims=keepdims)
+    return argmax(magnitude(x), axis, keepdims=keepdims)
 
 
 @op("math", "op")
 def iamin(x: Real, axis: Static[Axes] = None, *, keepdims: bool = False) -> Array:
     """`argmin` of the absolute values."""
-    return argmin(_magnitude(x), axis, keepdims=keepdims)
+    return argmin(magnitude(x), axis, keepdims=keepdims)
 
 
 @op("math", "op.ismax")
