@@ -88,6 +88,9 @@ def test_nan_survives_large_reductions():
     large[7, 9] = np.nan
     agrees(lambda x: x.max(axis=0), large)
     agrees(lambda x: x.min(), large)
+    sd = sdjax.SameDiff()
+    pooled = sd.cnn.max_pooling2d(sd.placeholder("x", (1, 1, 300, 400)), 2, stride=2).eval({"x": large[None, None]})
+    assert np.argwhere(np.isnan(pooled)).tolist() == [[0, 0, 3, 4]]
 
 
 def test_division_by_a_constant_is_correctly_rounded():

@@ -65,7 +65,10 @@ def _winners(x: Array, pool: _Pool) -> Array:
 # JAX's own rule has no reverse mode for dilated windows. A gather has both modes, and they agree on ties.
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _maximum(x: Array, pool: _Pool) -> Array:
-    return pool.reduce(x, _lowest(x), lax.max)
+    found = pool.reduce(x, _lowest(x), lax.max)
+    if is_float(x.dtype) and jax.__version_info__ < (0, 12):  # which skip NaN in large inputs on CPU
+        return jnp.where(pool.reduce(jnp.isnan(x), np.False_, lax.bitwise_or), np.array(np.nan, x.dtype), found)
+    return found
 
 
 @_maximum.defjvp
