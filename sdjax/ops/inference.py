@@ -146,7 +146,7 @@ def _search(call: _Call, fed: bool) -> Types | Problem | None:
         vary(big, [3 * big])  # as for a kernel, which must be smaller than its image
     pinned = None
     if not big_works:  # some open size must equal a known one, as in (None, None) @ (64, 10)
-        pinned = next((size for size in (*hints[:8], 1) if works((size,) * count)), None)
+        pinned = next((size for size in (*hints[:8], *_fitting_sizes(call), 1) if works((size,) * count)), None)
     if pinned is not None:
         for guess in itertools.product((pinned, pinned * big), repeat=count) if count <= _MOST_SUBSETS else ():
             works(guess)
@@ -157,6 +157,18 @@ def _search(call: _Call, fed: bool) -> Types | Problem | None:
         return problems[0] if not fed and len({problem.text for problem in problems}) == 1 else None
     trusted = pinned is None or (count <= _MOST_SUBSETS and not fed)
     return tuple(_agreement(results, trusted) for results in zip(*found, strict=True))
+
+
+def _element_counts(call: _Call) -> list[int]:
+    """How many elements each static list of integers would stand for as a shape."""
+    lists = [value for _, value in call.attrs] + [t.entries for p, t in enumerate(call.inputs) if call.is_static(p)]
+    return [abs(math.prod(_integers(each))) for each in lists if isinstance(each, tuple)]
+
+
+def _fitting_sizes(call: _Call) -> list[int]:
+    """Open sizes that would give an operand as many elements as a requested shape, as in (None, 4) to (2, 6)."""
+    known = [math.prod(_integers(t.shape)) for t in call.inputs if None in (t.shape or ())]
+    return [count // size for count in _element_counts(call) for size in known if size and count and count % size == 0]
 
 
 def _integers(item: Any) -> Iterator[int]:
@@ -195,6 +207,11 @@ def _dtypes_alone(call: _Call) -> Types | Problem | None:
             return tuple(TensorType(t.dtype) for t in outcome)
         if outcome.error is DTypeError:
             return outcome
+    for count in _element_counts(call) if call.inputs and all(t.entries is not None for t in call.inputs[1:]) else ():
+        flat = TensorType(call.inputs[0].dtype, (count,))
+        outcome = _trace(call._replace(inputs=(flat, *call.inputs[1:])), itertools.repeat(1))
+        if isinstance(outcome, tuple):
+            return tuple(TensorType(t.dtype) for t in outcome)
     return None
 
 
