@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ import numpy as np
 from sdjax.ir.graph import Value
 from sdjax.ir.types import TensorType
 from sdjax.lowering.runtime import Runtime
+from sdjax.train.packing import Packing, is_plain
 
 
 @dataclass(eq=False)
@@ -23,7 +24,8 @@ class UpdaterState:
     names: list[str]  # the keys under which the updater knows the variables
     types: list[TensorType]
     structure: Any
-    leaves: list[Any]
+    packing: Packing
+    buffers: list[Any]  # the leaves, packed
     identity: object = field(default_factory=object)  # tells the executables of one state from another's
 
     @staticmethod
@@ -33,35 +35,34 @@ class UpdaterState:
         types = [value.type for value in variables]
         old = old if old is not None and old.updater is updater else None
         if old is not None and (old.variables, old.names, old.types) == (variables, names, types):
-            old.leaves = runtime.place(old.leaves)  # the device may have changed
+            old.buffers = runtime.place(old.buffers)  # the device may have changed
             return old
         # Jitted, this is one compilation and not one for each shape.
         with jax.numpy_dtype_promotion("standard"):
             fresh = jax.jit(updater.init)(dict(zip(names, runtime.weights(variables), strict=True)))
         leaves, structure = jax.tree.flatten(fresh)
-        state = UpdaterState(updater, variables, names, types, structure, leaves)
-        kept = old._by_place() if old is not None else {}
-        leaves = [kept.get(place, leaf) for place, leaf in state._by_place().items()]
-        # An updater may start from the weights themselves, and one buffer cannot be donated twice.
-        state.leaves = runtime.place([np.array(leaf) if _is_plain(leaf) else leaf for leaf in leaves])
+        packing = Packing(leaves)
+        kept = {} if old is None else old._by_place(old.packing.unpack(_copies(old.buffers)))
+        state = UpdaterState(updater, variables, names, types, structure, packing, [])
+        leaves = [kept.get(place, leaf) for place, leaf in state._by_place(leaves).items()]
+        # Copied, since an updater may start from the weights themselves, and no buffer can be donated twice.
+        state.buffers = runtime.place(packing.pack(_copies(leaves), np))
         return state
 
     def copy(self, runtime: Runtime, copies: Mapping[Value, Value]) -> UpdaterState:
         """This state for a copy of its graph, in buffers of its own."""
-        leaves = runtime.place([np.array(leaf) if _is_plain(leaf) else leaf.copy() for leaf in self.leaves])
         variables = [copies[value] for value in self.variables]
-        return UpdaterState(self.updater, variables, self.names, self.types, self.structure, leaves)
+        return replace(self, variables=variables, buffers=runtime.place(_copies(self.buffers)), identity=object())
 
-    def _by_place(self) -> dict[Any, Any]:
+    def _by_place(self, leaves: list[Any]) -> dict[Any, Any]:
         """The leaves by their path and type, with variables in the place of their names."""
         by_name = dict(zip(self.names, self.variables, strict=True))
         found = {}
-        for path, leaf in jax.tree.leaves_with_path(self.structure.unflatten(self.leaves)):
+        for path, leaf in jax.tree.leaves_with_path(self.structure.unflatten(leaves)):
             keys = tuple(by_name.get(getattr(key, "key", ""), key) for key in path)
             found[keys, leaf.shape, leaf.dtype] = leaf
         return found
 
 
-def _is_plain(leaf: jax.Array) -> bool:
-    """Whether NumPy can hold the leaf, as it can all but random keys."""
-    return not jax.numpy.issubdtype(leaf.dtype, jax.dtypes.extended)
+def _copies(arrays: list[Any]) -> list[Any]:
+    return [np.array(array) if is_plain(array) else array.copy() for array in arrays]

@@ -16,9 +16,9 @@ from sdjax.train.state import UpdaterState
 
 
 class Step(NamedTuple):
-    """`run(weights, updater leaves, frozen weights, feeds) -> (weights, updater leaves, losses, effects)`.
+    """`run(weights, updater buffers, frozen weights, feeds) -> (weights, updater buffers, losses, effects)`.
 
-    Where a check on computed indices fails, it returns the weights and the leaves unchanged. The effects
+    Where a check on computed indices fails, it returns the weights and the buffers unchanged. The effects
     are None if there are none.
     """
 
@@ -33,10 +33,11 @@ def frozen_weights(plan: Plan) -> list[Value]:
 def compile_step(plan: Plan, forward: Callable[..., Any], state: UpdaterState, arguments: Sequence[Any]) -> Step:
     """The step that minimises the outputs of `plan`, for arguments like these."""
     variables, frozen, names, structure = state.variables, frozen_weights(plan), state.names, state.structure
+    packing = state.packing
     updater = optax.with_extra_args_support(state.updater)
     feed_checks: list[Check] = []
 
-    def step(weights: list[Any], leaves: list[Any], constants: list[Any], feeds: list[Any]) -> Any:
+    def step(weights: list[Any], buffers: list[Any], constants: list[Any], feeds: list[Any]) -> Any:
         def objective(params: dict[str, Any]) -> Any:
             stored = dict(zip((*variables, *frozen), (*(params[n] for n in names), *constants), strict=True))
             results, effects = forward([stored[value] for value in plan.weights], feeds)
@@ -47,6 +48,7 @@ def compile_step(plan: Plan, forward: Callable[..., Any], state: UpdaterState, a
         (total, (values, effects)), grads = jax.value_and_grad(objective, has_aux=True)(params)
 
         def update() -> Any:
+            leaves = packing.unpack(buffers)
             # Line searches and plateau schedules ask for the extra arguments; other updaters ignore them.
             extra = {"value": total, "grad": grads, "value_fn": lambda params: objective(params)[0]}
             with jax.numpy_dtype_promotion("standard"):  # which optax is written for
@@ -54,7 +56,9 @@ def compile_step(plan: Plan, forward: Callable[..., Any], state: UpdaterState, a
                 new_params = optax.apply_updates(params, updates)
             # A 64-bit schedule must not widen the state: it could not be donated, and would compile again.
             pairs = zip(jax.tree.leaves(new_state), leaves, strict=True)
-            return [new_params[name] for name in names], [jnp.asarray(new, old.dtype) for new, old in pairs]
+            return [new_params[name] for name in names], packing.pack(
+                [jnp.asarray(new, old.dtype) for new, old in pairs], jnp
+            )
 
         feed_checks[:] = [check for check in effects.checks if check.feed is not None]
         computed = [check for check in effects.checks if check.feed is None]
@@ -62,7 +66,7 @@ def compile_step(plan: Plan, forward: Callable[..., Any], state: UpdaterState, a
         if not computed:
             return *update(), values, rest
         valid = jnp.stack([check.holds() for check in computed]).all()
-        return *jax.lax.cond(valid, update, lambda: (weights, leaves)), values, rest
+        return *jax.lax.cond(valid, update, lambda: (weights, buffers)), values, rest
 
     compiled = jax.jit(step, donate_argnums=(0, 1)).lower(*arguments).compile()
     if any(leaf.dtype.itemsize > 4 for leaf in jax.tree.leaves(arguments)):

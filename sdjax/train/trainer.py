@@ -74,8 +74,8 @@ class Trainer:
                     verify(ready.step.feed_checks, dict(zip(ready.plan.feeds, feeds, strict=True)))
             state = ready.state
             with self.guard:
-                ready.weights, state.leaves, values, effects = ready.step.run(
-                    ready.weights, state.leaves, ready.frozen, feeds
+                ready.weights, state.buffers, values, effects = ready.step.run(
+                    ready.weights, state.buffers, ready.frozen, feeds
                 )
                 runtime.graph.arrays.update(zip(state.variables, ready.weights))  # noqa: B905
                 if effects is not None:
@@ -111,7 +111,7 @@ class Trainer:
 
             def make() -> Step:
                 forward = program(plan, inputs.fixed, mode)
-                return compile_step(plan, forward, state, (weights, state.leaves, frozen, feeds))
+                return compile_step(plan, forward, state, (weights, state.buffers, frozen, feeds))
 
             step = runtime.executables.find(plan, (state.identity, mode), *inputs, make)
         expected = [(value, feed.shape) for value, feed in zip(plan.feeds, feeds, strict=True)]

@@ -82,6 +82,15 @@ def test_any_optax_updater_matches_a_hand_written_loop(name):
     assert sd["w"].value.dtype == np.float32
 
 
+def test_a_state_too_large_to_pack_survives_a_rename():
+    steady, edited = trainable(classes=5000), trainable(classes=5000)
+    steady.fit(DATA, epochs=2)
+    edited.fit(DATA)
+    edited["w"].rename("W")
+    edited.fit(DATA)
+    np.testing.assert_allclose(weights(edited), weights(steady), atol=1e-6)
+
+
 def test_an_updater_with_a_random_key():
     sd = trainable(optax.chain(optax.add_noise(1e-4, 0.5, jax.random.key(0)), optax.sgd(0.5)))
     losses = sd.fit(DATA, epochs=4).losses
