@@ -1,6 +1,7 @@
 """Dtypes: reading them, classifying them, and converting arrays without silent loss."""
 
 import functools
+import reprlib
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -17,9 +18,25 @@ INT64: DType = np.dtype(np.int64)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+STRING: DType = np.dtype(object)  # its elements are str, or bytes where they are not UTF-8
 
 _NUMPY_NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128"
-SUPPORTED: dict[str, DType] = {name: np.dtype(name) for name in _NUMPY_NAMES.split()} | {"bfloat16": BFLOAT16}
+_NARROW_NAMES = {
+    "f": "float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu "
+    "float6_e2m3fn float6_e3m2fn float4_e2m1fn",
+    "i": "int4 int2",
+    "u": "uint4 uint2",
+}
+# The dtypes of quantised data, with their kinds. NumPy gives each element a byte, however few its bits.
+NARROW: dict[DType, str] = {
+    np.dtype(getattr(ml_dtypes, name)): kind for kind, names in _NARROW_NAMES.items() for name in names.split()
+}
+SUPPORTED: dict[str, DType] = {
+    **{name: np.dtype(name) for name in _NUMPY_NAMES.split()},
+    **{dtype.name: dtype for dtype in (BFLOAT16, *NARROW)},
+    "string": STRING,
+}
+_KINDS = {**NARROW, BFLOAT16: "f"}
 
 # Java's DataType names, and PyTorch's, where "float" has 32 bits and not NumPy's 64.
 _ALIASES = {"half": "float16", "float": "float32", "double": "float64", "int": "int32", "long": "int64"}
@@ -30,7 +47,7 @@ def as_dtype(spec: object) -> DType:
     if isinstance(spec, str) and (name := _ALIASES.get(spec.lower(), spec.lower())) in SUPPORTED:
         return SUPPORTED[name]
     try:
-        name = "None" if spec is None else _name_of(np.dtype(spec))  # type: ignore[call-overload]
+        name = "None" if spec is None else dtype_name(np.dtype(spec))  # type: ignore[call-overload]
     except (TypeError, ValueError):
         name = str(spec)
     if name not in SUPPORTED:
@@ -40,13 +57,21 @@ def as_dtype(spec: object) -> DType:
 
 
 @functools.cache
-def _name_of(dtype: DType) -> str:
-    return dtype.name  # NumPy computes this in Python at each use
+def dtype_name(dtype: DType) -> str:
+    """The name that `as_dtype` reads. It is cached, since NumPy computes a name in Python at each use."""
+    return "string" if dtype.kind in "OUST" else dtype.name
 
 
 def kind_of(dtype: DType) -> str:
-    """NumPy's letter for the dtype ("b", "i", "u", "f" or "c"), with bfloat16 counted as a float."""
-    return "f" if dtype == BFLOAT16 else dtype.kind
+    """NumPy's letter for the dtype ("b", "i", "u", "f", "c", or "O" for strings), also for those of ml_dtypes."""
+    return _KINDS.get(dtype, dtype.kind)
+
+
+def bit_width(dtype: DType) -> int:
+    """The bits that one number takes when it is packed."""
+    if dtype not in NARROW:
+        return 8 * dtype.itemsize
+    return int((ml_dtypes.finfo if NARROW[dtype] == "f" else ml_dtypes.iinfo)(dtype).bits)
 
 
 def is_float(dtype: DType | None) -> bool:
@@ -69,6 +94,30 @@ def as_array(data: object) -> HostArray:
     return array
 
 
+def as_strings(data: object) -> HostArray:
+    """`data` as an array of the string dtype. Error messages continue a sentence about the data."""
+    try:
+        array = np.array(data, dtype=object)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise DTypeError(f"cannot be read as an array: {error}") from None
+    flat = array.reshape(-1)
+    for position, item in enumerate(flat):
+        if type(item) is not str:
+            flat[position] = _text(item)
+    return flat.reshape(array.shape)
+
+
+def _text(item: object) -> str | bytes:
+    if not isinstance(item, str | bytes):
+        raise DTypeError(f"must hold strings, but holds {reprlib.repr(item)} ({type(item).__name__})")
+    if isinstance(item, str):
+        return str(item)
+    try:
+        return item.decode()
+    except UnicodeDecodeError:
+        return bytes(item)
+
+
 def default_dtype(array: HostArray) -> DType:
     """The dtype for Python numbers and lists, which declare none."""
     return {"f": FLOAT32, "c": SUPPORTED["complex64"]}.get(array.dtype.kind, array.dtype)
@@ -82,11 +131,19 @@ def convert(array: HostArray, dtype: DType) -> HostArray:
     if array.dtype == dtype:
         return array
     source, target = kind_of(array.dtype), kind_of(dtype)
+    if "O" in (source, target):
+        raise DTypeError(f"is {dtype_name(array.dtype)}, not {dtype_name(dtype)}")
     if source == "c" and target != "c":
         raise DTypeError(f"is complex, and {dtype} would drop the imaginary part")
     with np.errstate(all="ignore"):
+        if array.dtype in NARROW:  # ml_dtypes cannot cast between most of its own
+            array = array.astype(FLOAT32 if source == "f" else INT64)
         result = array.astype(dtype)
-        if target in "fc":
+        if dtype in NARROW and target == "f":  # most have no infinity, and overflow to NaN or their maximum
+            lost = np.isfinite(array) & (np.abs(array) > float(ml_dtypes.finfo(dtype).max))
+        elif dtype in NARROW:
+            lost = result.astype(INT64) != array
+        elif target in "fc":
             if not (lost := np.isinf(result)).any():
                 return result
             lost &= ~np.isinf(array)

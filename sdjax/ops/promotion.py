@@ -10,6 +10,7 @@ from sdjax.ir.dtypes import (
     BFLOAT16,
     FLOAT32,
     FLOAT64,
+    NARROW,
     SUPPORTED,
     DType,
     HostArray,
@@ -23,6 +24,7 @@ from sdjax.ops.problems import dtype_problem
 from sdjax.ops.signature import Operand
 
 _RANKS = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
+_WIDENED = {"f": BFLOAT16, "i": SUPPORTED["int8"], "u": SUPPORTED["uint8"]}  # each holds all narrow values
 _NOUNS = {"b": "booleans", "i": "integers", "f": "floats", "c": "complex numbers"}
 
 
@@ -62,6 +64,9 @@ def promote(markers: Sequence[Operand | None], operands: Sequence[Any]) -> list[
 
 def result_type(*dtypes: DType) -> DType:
     """NumPy's promotion, in which bfloat16 stands where float16 does."""
+    if len(set(dtypes)) == 1:
+        return dtypes[0]
+    dtypes = tuple(_WIDENED[NARROW[dtype]] if dtype in NARROW else dtype for dtype in dtypes)
     if BFLOAT16 not in dtypes:
         return np.result_type(*dtypes)
     half = SUPPORTED["float16"]

@@ -5,12 +5,13 @@ import os
 import stat
 from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from sdjax.ir.dtypes import SUPPORTED, DType, HostArray
+from sdjax.ir.dtypes import STRING, SUPPORTED, DType, HostArray, as_strings, bit_width
 from sdjax.ir.errors import ModelFileError, UnsupportedError
 from sdjax.ir.types import MAX_RANK, TensorType
 
@@ -43,8 +44,16 @@ def read_tensor(tensor: onnx.TensorProto, folders: Sequence[Path]) -> HostArray:
         raise ModelFileError(f"the tensor {tensor.name!r} declares the impossible shape {shape[: MAX_RANK + 1]}.")
     try:
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            data = _external_bytes(tensor, math.prod(shape) * dtype.itemsize, folders)
-            return np.frombuffer(data, dtype).reshape(shape)
+            if dtype == STRING:
+                raise ValueError("strings cannot be external data")
+            data = _external_bytes(tensor, _byte_count(dtype, shape), folders)
+            return _from_bytes(data, dtype, shape)
+        if dtype == STRING:
+            return as_strings(list(tensor.string_data)).reshape(shape)
+        if tensor.HasField("raw_data"):
+            return _from_bytes(tensor.raw_data, dtype, shape)
+        if bit_width(dtype) < 6:  # each entry holds one packed byte
+            return _from_bytes(np.array(tensor.int32_data, np.int32).astype(np.uint8), dtype, shape)
         return numpy_helper.to_array(tensor)
     except ModelFileError:
         raise
@@ -52,6 +61,24 @@ def read_tensor(tensor: onnx.TensorProto, folders: Sequence[Path]) -> HostArray:
         raise ModelFileError(
             f"the data of the tensor {tensor.name!r} does not fit its shape {shape}: {error}."
         ) from None
+
+
+def _byte_count(dtype: DType, shape: tuple[int, ...]) -> int:
+    return (math.prod(shape) * bit_width(dtype) + 7) // 8
+
+
+def _from_bytes(data: Any, dtype: DType, shape: tuple[int, ...]) -> HostArray:
+    """Elements of less than a byte follow each other with no gaps, from the least significant bit on."""
+    if len(data) != _byte_count(dtype, shape):
+        raise ValueError(f"it has {len(data)} bytes, not {_byte_count(dtype, shape)}")
+    if (bits := bit_width(dtype)) >= 8:
+        return np.frombuffer(data, dtype).reshape(shape)
+    words, count = np.frombuffer(data, np.uint8), 8 // bits
+    if bits == 6:
+        triples = np.pad(words, (0, -len(words) % 3)).reshape(-1, 3).astype(np.uint32)
+        words, count = triples[:, 0] | triples[:, 1] << 8 | triples[:, 2] << 16, 4
+    codes = words[:, None] >> np.arange(0, bits * count, bits, dtype=np.uint8) & (2**bits - 1)
+    return codes.astype(np.uint8, copy=False).reshape(-1)[: math.prod(shape)].view(dtype).reshape(shape)
 
 
 def _external_bytes(tensor: onnx.TensorProto, size: int, folders: Sequence[Path]) -> bytes:

@@ -1,77 +1,103 @@
-"""ONNX's own node tests, through the backend, for every model whose ops have rules."""
+"""ONNX's own node tests, through the backend: one for each op by default, and all of them with --full."""
 
-import collections
+import os
+import pickle
 import re
 import warnings
+from pathlib import Path
 
+import jax
 import numpy as np
 import onnx
 import pytest
 from onnx.backend.test.loader import load_model_tests
 
-import sdjax
-import sdjax.importers.onnx.rules
 from sdjax.importers.onnx import backend
-from sdjax.importers.onnx.registry import RULES
 from tests.importers.onnx.making import node
 
-with warnings.catch_warnings():
-    warnings.simplefilter("ignore")
-    ALL = load_model_tests(kind="node")
+
+def node_tests():
+    """onnx computes them on each import, which takes seconds, so they are kept beside pytest's cache."""
+    cache = Path(__file__).parents[3] / ".pytest_cache" / f"onnx-{onnx.__version__}-numpy-{np.__version__}.pickle"
+    if not cache.exists():
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            tests = load_model_tests(kind="node")
+        cache.parent.mkdir(exist_ok=True)
+        (partial := cache.with_suffix(f".{os.getpid()}")).write_bytes(pickle.dumps(tests))
+        partial.replace(cache)
+    return pickle.loads(cache.read_bytes())
 
 
-def importable(test):
-    try:
-        sdjax.import_onnx(test.model)
-    except sdjax.UnsupportedError:
-        return False
-    return True
+TESTS = node_tests()
+XFAILS = dict(
+    line.split(": ", 1)
+    for path in sorted(Path(__file__).with_name("xfails").glob("*.txt"))
+    for line in path.read_text().splitlines()
+    if line and not line.startswith("#")
+)
 
 
-def ops_of(test):
-    return frozenset((each.domain, each.op_type) for each in test.model.graph.node)
-
-
-TESTS = [test for test in ALL if ops_of(test) <= RULES.keys() and importable(test)]
-
-
-ROUNDING = {
-    "small_log_probability.*expanded": "the expansion rounds 1 + tiny to 1, as it does in every runtime",
-    "attention_4d_causal_fp16_expanded": "two float16 results are two last bits off, where the test allows one",
-    "geglu_tanh_expanded": "1 + tanh(x) cancels, which magnifies the last bit of XLA's tanh",
-}
-
-
-def sampled():
-    """The first two tests of each op run always."""
-    seen = collections.Counter()
+def cases():
+    """Each is named for its test and its op, as in `test_abs-Abs-`, so that `-k=-Abs-` selects an op's."""
+    seen = set()
     for test in TESTS:
-        seen[ops := ops_of(test)] += 1
-        marks = [] if len(ops) == 1 and seen[ops] <= 2 else [pytest.mark.full]
-        marks += [pytest.mark.xfail(reason=reason) for name, reason in ROUNDING.items() if re.search(name, test.name)]
-        yield pytest.param(test, id=test.name, marks=marks)
+        reasons = [reason for pattern, reason in XFAILS.items() if re.fullmatch(pattern, test.name)]
+        marks = [pytest.mark.xfail(reason=reasons[0])] if reasons else []
+        ops = {each.op_type for each in test.model.graph.node} - {"Constant"} or {"Constant"}
+        label = "" if "_expanded" in test.name else "".join(f"-{op}-" for op in sorted(ops))
+        if reasons or not label or ops <= seen:
+            marks.append(pytest.mark.full)
+        else:
+            seen |= ops
+        yield pytest.param(test, id=test.name + label, marks=marks)
 
 
-def as_array(value):
-    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
+def plain(value):
+    if isinstance(value, list):
+        return [plain(each) for each in value]
+    if isinstance(value, onnx.TensorProto):
+        return onnx.numpy_helper.to_array(value)
+    return None if value is None else np.asarray(value)
 
 
-@pytest.mark.parametrize("test", list(sampled()))
-def test_node(test):
+def assert_matches(actual, expected, rtol, atol):
+    if expected is None:
+        assert actual is None
+    elif isinstance(expected, list):
+        assert isinstance(actual, list | tuple)
+        for pair in zip(actual, expected, strict=True):
+            assert_matches(*pair, rtol, atol)
+    elif expected.dtype.kind in "OU":
+        assert (actual.dtype, actual.shape, actual.tolist()) == (object, expected.shape, expected.tolist())
+    else:
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+        if expected.dtype.kind in "biu":
+            np.testing.assert_array_equal(actual, expected)
+        else:
+            rtol = max(rtol, 2**-6) if expected.dtype.name == "bfloat16" else rtol  # as ONNX's runner
+            wide = np.complex128 if expected.dtype.kind == "c" else np.float64
+            with np.errstate(invalid="ignore"):  # signalling NaNs
+                np.testing.assert_allclose(actual.astype(wide), expected.astype(wide), rtol, atol)
+
+
+@pytest.mark.parametrize("test", list(cases()))
+def test_node(test, bounded_caches):
     prepared = backend.prepare(test.model)
     for inputs, outputs in test.data_sets:
-        results = prepared.run([as_array(x) for x in inputs])
-        for actual, expected in zip(results, map(as_array, outputs), strict=True):
-            assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-            if expected.dtype.kind in "biu":
-                np.testing.assert_array_equal(actual, expected)
-            else:
-                rtol = max(test.rtol, 2**-6) if expected.dtype.name == "bfloat16" else test.rtol  # as ONNX's runner
-                np.testing.assert_allclose(actual.astype(np.float64), expected.astype(np.float64), rtol, test.atol)
+        assert_matches(prepared.run(plain(list(inputs))), plain(list(outputs)), test.rtol, test.atol)
 
 
-def test_every_rule_has_a_node_test():
-    assert set().union(*map(ops_of, TESTS)) == RULES.keys()
+@pytest.fixture
+def bounded_caches(request):
+    """JAX's caches keep executables alive, and a process can map only so many."""
+    yield
+    if request.node.callspec.indices["test"] % 300 == 299:
+        jax.clear_caches()
+
+
+def test_every_known_failure_is_a_test():
+    assert [pattern for pattern in XFAILS if not any(re.fullmatch(pattern, test.name) for test in TESTS)] == []
 
 
 def test_the_rest_of_the_backend_interface():
