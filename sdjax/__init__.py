@@ -3,7 +3,9 @@
 from sdjax import importers, listeners, train
 from sdjax.api.activation import Activation
 from sdjax.api.executioner import ExecutorConfiguration, GraphExecutioner, OutputMode, ProfilingMode
-from sdjax.api.loading import import_onnx, load
+from sdjax.api.loading import load
+from sdjax.api.onnx_loading import import_onnx
+from sdjax.api.overrides import register_importer
 from sdjax.api.samediff import SameDiff
 from sdjax.api.samediff_loss import SameDiffLoss
 from sdjax.api.subscript import SDIndex
@@ -18,6 +20,7 @@ from sdjax.api.validation import (
     validate,
 )
 from sdjax.api.variable import SDVariable
+from sdjax.importers.foreign import ImportedNode
 from sdjax.ir.errors import (
     ArgumentError,
     DTypeError,
@@ -27,6 +30,7 @@ from sdjax.ir.errors import (
     NonFiniteError,
     OutOfRangeError,
     RecompileWarning,
+    SaveError,
     SdjaxError,
     ShapeError,
     UnsupportedError,
@@ -58,6 +62,7 @@ __all__ = [
     "GraphError",
     "GraphExecutioner",
     "ImageResizeMethod",
+    "ImportedNode",
     "LSTMActivations",
     "LSTMDataFormat",
     "LSTMDirectionMode",
@@ -78,6 +83,7 @@ __all__ = [
     "SameDiff",
     "SameDiffLoss",
     "SameDiffOp",
+    "SaveError",
     "SdjaxError",
     "ShapeError",
     "SubGraph",
@@ -94,6 +100,7 @@ __all__ = [
     "importers",
     "listeners",
     "load",
+    "register_importer",
     "train",
     "validate",
 ]

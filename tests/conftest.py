@@ -25,9 +25,11 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--full"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
-        items[:] = [item for item in items if not item.get_closest_marker("full")]
+    left_out = {name for name in ("large", "torch", "tensorflow", "java") if name not in config.getoption("-m")}
+    left_out |= set() if config.getoption("--full") else {"full"}
+    wanted = [left_out.isdisjoint(mark.name for mark in item.iter_markers()) for item in items]
+    config.hook.pytest_deselected(items=[item for item, keep in zip(items, wanted, strict=True) if not keep])
+    items[:] = [item for item, keep in zip(items, wanted, strict=True) if keep]
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -19,6 +19,8 @@ from sdjax.ir.origin import caller
 from sdjax.ir.types import TensorType, differ, show_shape
 from sdjax.ops import OPS
 from sdjax.ops.inference import type_of
+from sdjax.ops.regions import body as open_body
+from sdjax.ops.regions import captures, parameter, structural
 
 _Item = SDVariable | TensorArray
 
@@ -53,7 +55,7 @@ class ControlFlow(Tensors):
                 raise ArgumentError(f"if_cond's branches must return alike, not {structure} and {other}.\n  {caller()}")
             pairs = [(self._item(a, b), self._item(b, a)) for a, b in zip(yes, no, strict=True)]
             regions = [Region((), tuple(_value(pair[side]) for pair in pairs)) for side in (0, 1)]
-            results = self._branch(predicate, regions, _captures(regions, tokens), stem)
+            results = self._branch(predicate, regions, captures(regions, tokens), stem)
             return structure.unflatten(self._wrap(results, [a for a, _ in pairs]))
 
     def while_loop(
@@ -85,7 +87,7 @@ class ControlFlow(Tensors):
                 params = self._parameters(starts)
                 returned = self._call(body, *structure.unflatten(params), listed=True)
                 step = Region(tuple(map(_value, params)), self._next_state(starts, self._flatten(returned)[0]))
-            inputs = {"init": list(map(_value, starts)), "captured": _captures([test, step], [first, second])}
+            inputs = {"init": list(map(_value, starts)), "captured": captures([test, step], [first, second])}
             results = self._structural(WHILE, inputs, {"max_iterations": bound}, len(starts), stem, [test, step])
             final = structure.unflatten(self._wrap(results, starts))
             return tuple(final) if several else final[0]
@@ -127,7 +129,7 @@ class ControlFlow(Tensors):
                 "init": list(map(_value, starts)),
                 "xs": list(map(_value, sequences)),
                 "length": [self._usable(length)] if variable else [],
-                "captured": _captures([region], [token]),
+                "captured": captures([region], [token]),
             }
             attrs = {
                 "length": None if variable or length is None else count(length, "length", 0),
@@ -195,20 +197,10 @@ class ControlFlow(Tensors):
         name: str | Sequence[str] | None,
         regions: Sequence[Region] = (),
     ) -> Sequence[Value]:
-        values = [value for group in inputs.values() for value in group]
-        params = [param for param, group in inputs.items() for _ in group]
-        if not results:
-            raise ArgumentError(f"{op} needs at least one result.\n  {caller()}")
-        return self._builder.add(op, values, params, attrs, caller(), results, name, regions=regions).outputs
+        return structural(self._builder, op, inputs, attrs, results, caller(), name, regions)
 
-    @contextmanager
-    def _body(self, scope: str) -> Iterator[object]:
-        self._builder.bodies.append(token := object())
-        try:
-            with self._builder.scope(scope, absolute=True):
-                yield token
-        finally:
-            self._builder.bodies.pop()
+    def _body(self, scope: str) -> AbstractContextManager[object]:
+        return open_body(self._builder, scope)
 
     def _call(self, function: Any, *arguments: Any, listed: bool = False) -> Any:
         if not callable(function):
@@ -258,13 +250,7 @@ class ControlFlow(Tensors):
         return [self._item(leaf) for leaf in leaves], structure
 
     def _parameters(self, sources: Sequence[_Item], *, one_row: bool = False) -> list[_Item]:
-        values = []
-        for source in sources:
-            name = self._builder.name(None, "row" if one_row else "variable")
-            value = Value(
-                name, VariableType.ARRAY, caller(), body=self._builder.body, stands_for=(_value(source), one_row)
-            )
-            values.append(self._graph.add_value(value))
+        values = [parameter(self._builder, _value(source), caller(), one_row=one_row) for source in sources]
         return self._wrap(values, sources)
 
     def _next_state(self, starts: Sequence[_Item], returned: Sequence[Any]) -> tuple[Value, ...]:
@@ -298,23 +284,3 @@ def _other_dtype(a: TensorType, b: TensorType) -> bool:
 
 def _show(t: TensorType) -> str:
     return f"a tensor array of {t.dtype}" if t.is_list else f"{show_shape(t.shape)} {t.dtype}"
-
-
-class _Outside:
-    """The values that were not built in one body."""
-
-    def __init__(self, token: object) -> None:
-        self.token = token
-
-    def __contains__(self, value: Any) -> bool:
-        return value.body is not self.token
-
-
-def _captures(regions: Sequence[Region], tokens: Sequence[object]) -> list[Value]:
-    """What the regions read from outside."""
-    found: dict[Value, None] = {}
-    for region, token in zip(regions, tokens, strict=True):
-        nodes = ancestors(region.results, outside := _Outside(token))
-        read = (*region.results, *(value for node in nodes for value in (*node.inputs, *node.after)))
-        found |= {value: None for value in read if value in outside}
-    return list(found)

@@ -8,16 +8,18 @@ from typing import Any, Self, TypeAlias
 
 import jax
 
-from sdjax.api.editing import Editing
+from sdjax.api.explaining import Explaining
 from sdjax.api.namespaces import SDCNN, SDNN, SDRNN, SDBitwise, SDImage, SDLinalg, SDLoss, SDMath, SDRandom
 from sdjax.api.results import keyed
 from sdjax.api.summary import headline, summary
 from sdjax.api.surgery import SubGraph, replace_subgraphs, subgraphs
 from sdjax.api.tensors import Name, flatten_names
+from sdjax.api.tuning import Tuning
 from sdjax.ir.copying import copy_into
 from sdjax.ir.dtypes import HostArray, is_float
 from sdjax.ir.errors import ArgumentError, DTypeError, FeedError, GraphError, count, listing
 from sdjax.ir.graph import GRADIENT, IF, Graph, Value, VariableType, bodies
+from sdjax.ir.stored import StoredModel
 from sdjax.listeners import History
 from sdjax.lowering.cache import CAPACITY
 from sdjax.lowering.feeds import unknown_feed
@@ -36,7 +38,7 @@ Names: TypeAlias = Name | Iterable[Name]
 Feeds: TypeAlias = Mapping[Any, Any] | None
 
 
-class SameDiff(Editing):
+class SameDiff(Tuning, Explaining):
     """A graph of tensors, with its weights.
 
     Args:
@@ -57,6 +59,15 @@ class SameDiff(Editing):
         sd = cls.__new__(cls)
         sd._adopt(graph, seed, device, precision, max_executables)
         return sd
+
+    @classmethod
+    def _restored(cls, model: StoredModel, device: Any = None, max_executables: int = CAPACITY) -> Self:
+        sd = cls._of(model.graph, model.seed, device, model.precision, max_executables)
+        sd._runtime.draws = model.draws
+        return sd
+
+    def _stored(self) -> StoredModel:
+        return StoredModel(self._graph, self.seed, self._runtime.draws, self.precision)
 
     def _adopt(self, graph: Graph, seed: int, device: Any, precision: Any, max_executables: int) -> None:
         runtime = Runtime(graph, count(seed, "seed", least=0), read_device(device), read_precision(precision))
@@ -143,8 +154,10 @@ class SameDiff(Editing):
             graph.outputs, graph.losses = (
                 [copies[v] for v in each] for each in (self._graph.outputs, self._graph.losses)
             )
+            graph.aliases = {name: copies[value] for name, value in self._graph.aliases.items()}
+            graph.attachments = dict(self._graph.attachments)
             other = self._of(graph, self.seed, self.device, self.precision, self._runtime.executables.capacity)
-            other._runtime.draws = self._runtime.draws
+            other._runtime.draws, other._runtime.kernels = self._runtime.draws, self._runtime.kernels
             other._training_config = self._training_config and replace(self._training_config)
             other._trainer.state = self._trainer.state and self._trainer.state.copy(other._runtime, copies)
         other._functions = dict(self._functions)
@@ -256,16 +269,17 @@ class SameDiff(Editing):
             training: Run dropout and batch norm as `fit` does. Nothing is stored either way.
         """
         asked = flatten_names(wrt) if wrt is not None else [v.name for v in self._graph.of_kind(VariableType.VARIABLE)]
-        sources = {value.name: value for value in self._floats(asked, "differentiated")}
+        sources, distinct = self._by_name(asked), self._floats(asked, "differentiated")
         if cotangents is None:
             targets = dict.fromkeys(self._losses())
         elif not isinstance(cotangents, Mapping) or not cotangents or any(c is None for c in cotangents.values()):
             raise ArgumentError("cotangents must be a dict that gives an array for each of one or more tensors.")
         else:
             targets = {self._result(name): cotangent for name, cotangent in cotangents.items()}
-        return keyed(
-            sources, gradients(self._runtime, targets, list(sources.values()), self._fed(feeds), training), asked
+        found = dict(
+            zip(distinct, gradients(self._runtime, targets, distinct, self._fed(feeds), training), strict=True)
         )
+        return keyed(sources, [found[value] for value in sources.values()], asked)
 
     def as_function(
         self, outputs: Names | None = None, *, narrow: bool = False, training: bool = False, return_state: bool = False
@@ -350,7 +364,7 @@ class SameDiff(Editing):
         return {value.name: value for value in values}
 
     def _by_name(self, names: Any) -> dict[str, Value]:
-        return {value.name: value for value in map(self._result, flatten_names(names))}
+        return {self._name_of(name): self._result(name) for name in flatten_names(names)}
 
     def _result(self, name: Name) -> Value:
         if (value := self._usable(name)).type.is_list:
@@ -358,7 +372,7 @@ class SameDiff(Editing):
         return value
 
     def _floats(self, names: Any, use: str) -> list[Value]:
-        values = list(self._by_name(names).values())
+        values = list(dict.fromkeys(self._by_name(names).values()))
         for value in values:
             # Inference is not forced here: an imported graph is checked when it is traced.
             known = type_of(self._graph, value) if value.node is None else self._graph.inferred.get(value)

@@ -53,6 +53,12 @@ class ModelNotFoundError(ModelFileError, FileNotFoundError):
     """A model file does not exist."""
 
 
+class SaveError(SdjaxError, OSError):
+    """A file could not be written. Whatever was at its path is still there."""
+
+    __str__ = Exception.__str__  # OSError would drop the message once it has an errno
+
+
 class UnsupportedError(SdjaxError, NotImplementedError):
     """The request is valid, but sdjax does not implement it."""
 

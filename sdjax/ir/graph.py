@@ -96,14 +96,16 @@ class Graph:
         self.inferred: dict[Value, TensorType] = {}
         self.revision = 0  # counts edits; appending is none, since it changes no existing result
         self.reserved: set[str] = set()  # names that an importer has yet to give
+        self.aliases: dict[str, Value] = {}  # other names that an imported file has for some tensors
+        self.attachments: dict[str, bytes] = {}  # what an importer keeps for a writer
         self._by_name: dict[str, Value] = {}
         self._suffixes: dict[str, int] = {}
 
     def get(self, name: str) -> Value | None:
-        return self._by_name.get(name)
+        return self._by_name.get(name) or self.aliases.get(name)
 
     def __getitem__(self, name: str) -> Value:
-        if (value := self._by_name.get(name)) is None:
+        if (value := self.get(name)) is None:
             raise UnknownNameError(f"the graph has nothing named {name!r}.{did_you_mean(name, self._by_name)}")
         return value
 
@@ -119,7 +121,11 @@ class Graph:
     def unique_name(self, stem: str) -> str:
         """`stem`, or the first free name of `stem_1`, `stem_2`, ..."""
         suffix = self._suffixes.get(stem, 0)
-        while (name := f"{stem}_{suffix}" if suffix else stem) in self._by_name or name in self.reserved:
+        while (
+            (name := f"{stem}_{suffix}" if suffix else stem) in self._by_name
+            or name in self.reserved
+            or name in self.aliases
+        ):
             suffix += 1
         self._suffixes[stem] = suffix
         return name
@@ -155,6 +161,7 @@ class Graph:
         self.values = [value for value in self.values if value not in dropped]
         for value in dropped:
             del self._by_name[value.name]
+        self.aliases = {name: value for name, value in self.aliases.items() if value not in dropped}
         for node in filter(None, replacements.values()):
             for value in node.outputs:
                 value.node = node

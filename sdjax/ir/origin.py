@@ -25,6 +25,7 @@ class ForeignNode(NamedTuple):
     format: str
     op: str
     name: str
+    index: int = -1  # type: ignore[assignment]  # the position of its outermost node in the file, if it is kept
 
     def __str__(self) -> str:
         return f"imported from {self.format} {self.op} {self.name!r}"

@@ -1,5 +1,6 @@
 """The interpreter: it traces a plan's steps into JAX, one op at a time."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -8,7 +9,9 @@ import jax.numpy as jnp
 
 from sdjax.ir.errors import GraphError, UnsupportedError
 from sdjax.ir.graph import Node, Value
+from sdjax.lowering.autocast import autocast
 from sdjax.lowering.checks import Check
+from sdjax.lowering.choice import implementation
 from sdjax.lowering.control import HANDLERS
 from sdjax.lowering.effects import Effects, Update
 from sdjax.lowering.frame import Frame, Mode
@@ -62,8 +65,12 @@ def _apply_rule(frame: Frame, step: Step) -> Sequence[Any]:
         (frame.host if known else frame.device)[v] for v, known in zip(node.inputs, step.from_host, strict=True)
     ]
     context = Context(step.on_host, frame.mode.training, frame.key(node) if op.random else None)
+    run = functools.partial(
+        apply, op if step.on_host else implementation(op, frame.mode), node.params, node.attrs, context=context
+    )
     try:
-        results = apply(op, node.params, node.attrs, operands, context)
+        narrow = None if step.on_host else frame.mode.autocast
+        results = run(operands) if narrow is None else autocast(op, node.params, operands, narrow, run)
     except Problem as problem:
         raise problem.explain(node, [operand.shape for operand in operands]) from problem.__cause__
     if not frame.replaying:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdjax.ir.dtypes import default_dtype
+from sdjax.ir.dtypes import DType, default_dtype
 from sdjax.ir.graph import Node, Value
 from sdjax.lowering.checks import Check
 from sdjax.lowering.effects import Effects
@@ -26,6 +26,9 @@ class Mode(NamedTuple):
     reverse: bool = False  # it may be differentiated in reverse mode, so bounded loops become scans
     counting: bool = False  # it is run for the step counts of its unbounded loops
     bounds: tuple[int, ...] = ()  # for those loops, once they are counted
+    forward: bool = False  # it may be differentiated in forward mode too
+    kernels: Hashable = None  # which kernels the user has opted in to
+    autocast: DType | None = None  # the dtype of products under mixed precision
 
 
 class Report(NamedTuple):

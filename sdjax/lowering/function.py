@@ -12,7 +12,6 @@ from sdjax.ir.graph import Graph, Node, Value, VariableType
 from sdjax.lowering.cache import Executables
 from sdjax.lowering.checks import verify
 from sdjax.lowering.feeds import prepare, prepare_feeds, unknown_feed
-from sdjax.lowering.frame import Mode
 from sdjax.lowering.keys import key_data
 from sdjax.lowering.plan import KEY, Plan, all_steps
 from sdjax.lowering.runtime import Inputs, Runtime, program, specialise
@@ -39,9 +38,10 @@ class GraphFunction:
         self.__name__ = "graph_function"  # JAX's transformations name their results by it
         self._names, self._name_of, self._narrow = list(outputs), name_of, narrow
         self._plan = runtime.plan(tuple(outputs.values()))
-        self._mode, self._device = Mode(runtime.precision, training, reverse=True), runtime.device
+        self._mode, self._device = runtime.mode(training, reverse=True, forward=True), runtime.device
         self._key, self._return_state = key_data(runtime.seed, "function", 0), return_state
         self._placeholders = {value.name: value for value in graph.of_kind(VariableType.PLACEHOLDER)}
+        self._aliases = {name: value for name, value in graph.aliases.items() if value.kind is VariableType.PLACEHOLDER}
         self._variables = {value.name: value for value in graph.of_kind(VariableType.VARIABLE)}
         plans = (self._plan, *self._plan.stages)
         weights = {value: None for plan in plans for value in plan.weights}
@@ -120,9 +120,10 @@ class GraphFunction:
             raise FeedError(f"feeds must be a dict by placeholder name, not a {type(feeds).__name__}.")
         fed = {}
         for key, data in (feeds or {}).items():
-            if (name := self._name_of(key)) not in self._placeholders:
+            name = self._name_of(key)
+            if (value := self._placeholders.get(name) or self._aliases.get(name)) is None:
                 raise unknown_feed(name, self._placeholders)
-            fed[self._placeholders[name]] = data
+            fed[value] = data
         return fed
 
     def _place(self, value: Value, array: Any) -> jax.Array:

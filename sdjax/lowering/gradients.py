@@ -12,7 +12,6 @@ from sdjax.ir.graph import Value
 from sdjax.ir.types import TensorType
 from sdjax.lowering.checks import float_dtype
 from sdjax.lowering.feeds import prepare
-from sdjax.lowering.frame import Mode
 from sdjax.lowering.runtime import Runtime, program
 
 
@@ -23,7 +22,7 @@ def gradients(
     targets = tuple(cotangents)
     # With `wrt` among the outputs, even a tensor that no target depends on has a shape for its zeros.
     plan = runtime.plan((*targets, *wrt))
-    mode = Mode(runtime.precision, training)
+    mode = runtime.mode(training)
     inputs = runtime.inputs(plan, fed, mode)
     mode = runtime.counted(plan, inputs, mode._replace(reverse=True))
     given = {v: prepare(v, TensorType(), c, "the cotangent") for v, c in cotangents.items() if c is not None}

@@ -7,7 +7,6 @@ import numpy as np
 
 from sdjax.ir.dtypes import HostArray
 from sdjax.ir.graph import Value
-from sdjax.lowering.frame import Mode
 from sdjax.lowering.runtime import Runtime, program
 
 
@@ -19,7 +18,7 @@ def nudged_output(
     training: bool,
 ) -> list[HostArray]:
     """The values of `outputs`, with each nudge added to its tensor as that is computed. Nothing is stored."""
-    plan, mode, moved = runtime.plan(outputs), Mode(runtime.precision, training), tuple(nudges)
+    plan, mode, moved = runtime.plan(outputs), runtime.mode(training), tuple(nudges)
     inputs = runtime.inputs(plan, fed, mode)
     mode = runtime.counted(plan, inputs, mode)
 

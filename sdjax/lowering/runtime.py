@@ -1,7 +1,7 @@
 """Running a graph: its weights on the device, its plans, and its executables."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from sdjax.lowering.frame import Mode
 from sdjax.lowering.keys import key_data
 from sdjax.lowering.options import default_device
 from sdjax.lowering.plan import KEY, Plan, make_plan
+from sdjax.lowering.sharding import Layout, to_host
 
 Arrays = dict[Value, Any]
 
@@ -69,6 +70,8 @@ class Runtime:
         self.graph, self.seed = graph, seed
         self.draws = 0  # how many runs have drawn random numbers
         self.device, self.precision = device, precision
+        self.kernels: Hashable = None
+        self.layout: Layout | None = None  # where the weights lie, if that is on a mesh
         self.executables = Executables()
         # Held from reading the weights until their run is dispatched: a training step donates them.
         self.lock = threading.RLock()
@@ -79,8 +82,11 @@ class Runtime:
 
     def output(self, outputs: tuple[Value, ...], fed: Mapping[Value, Any], training: bool = False) -> list[HostArray]:
         """The values of `outputs`, as NumPy arrays that belong to the caller."""
-        plan, mode = self.plan(outputs), Mode(self.precision, training)
-        return [np.asarray(result).copy() for result in self.run(plan, self.inputs(plan, fed, mode), mode)]
+        plan, mode = self.plan(outputs), self.mode(training)
+        return [to_host(result).copy() for result in self.run(plan, self.inputs(plan, fed, mode), mode)]
+
+    def mode(self, training: bool = False, **options: Any) -> Mode:
+        return Mode(self.precision, training, kernels=self.kernels, **options)
 
     def plan(self, outputs: tuple[Value, ...]) -> Plan:
         with self.lock:
@@ -128,7 +134,7 @@ class Runtime:
         """Jit what `make` returns, unless that was done before, and call it as `program` is called."""
         with self.lock, self.scope(plan):
             jitted = self.executables.find(plan, purpose, *inputs, lambda: jax.jit(make()))
-            results, effects = jitted(self.weights(plan.weights), [inputs.feeds[v] for v in plan.feeds], *more)
+            results, effects = jitted(self.weights(plan.weights), self.feeds(plan, inputs.feeds), *more)
             if effects.updates and commit:
                 self.commit(effects, inputs.feeds)
                 return results
@@ -156,11 +162,29 @@ class Runtime:
         found = [arrays[value] for value in values]
         for position, array in enumerate(found):
             if type(array) is np.ndarray:
-                found[position] = arrays[values[position]] = self.place(array)
+                value = values[position]
+                found[position] = arrays[value] = self.layout.place(array, value) if self.layout else self.place(array)
         return found
+
+    def feeds(self, plan: Plan, feeds: Arrays) -> list[Any]:
+        """The feeds of a plan as its executable takes them."""
+        if self.layout is None:
+            return [feeds[value] for value in plan.feeds]
+        return [self.layout.feed(value, feeds[value]) for value in plan.feeds]
+
+    def arrange(self, layout: Layout | None) -> None:
+        """Have the weights lie on a mesh from their next use on, or with None on the graph's device."""
+        with self.lock:
+            if layout != self.layout:
+                arrays = self.graph.arrays
+                arrays.update({v: to_host(x).copy() for v, x in arrays.items() if isinstance(x, jax.Array)})
+                self.layout = layout
+                self.writes += 1
 
     def place(self, arrays: Any) -> Any:
         """A pytree of arrays on this graph's device."""
+        if self.layout is not None:
+            return jax.tree.map(self.layout.place, arrays)
         self._placed_on = self._placed_on or default_device()
         with jax.ensure_compile_time_eval(), jax.enable_x64(True):
             return jax.device_put(arrays, self._placed_on)
@@ -168,7 +192,7 @@ class Runtime:
     def read(self, value: Value) -> HostArray:
         """A copy of a stored value."""
         with self.lock:
-            return np.asarray(self.graph.arrays[value]).copy()
+            return to_host(self.graph.arrays[value]).copy()
 
     def write(self, value: Value, data: Any) -> None:
         """Replace a stored value. Only a constant that was compiled into a program makes that compile again."""

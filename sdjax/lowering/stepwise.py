@@ -12,7 +12,7 @@ from sdjax.ir.errors import NonFiniteError, printable
 from sdjax.ir.graph import Node, Value
 from sdjax.lowering.checks import verify
 from sdjax.lowering.evaluate import evaluate
-from sdjax.lowering.frame import Frame, Mode
+from sdjax.lowering.frame import Frame
 from sdjax.lowering.plan import Step
 from sdjax.lowering.runtime import Runtime
 
@@ -26,7 +26,7 @@ def run_stepwise(
 
     A branch or a loop counts as one op.
     """
-    plan, mode = runtime.plan(outputs), Mode(runtime.precision, training)
+    plan, mode = runtime.plan(outputs), runtime.mode(training)
     inputs = runtime.inputs(plan, fed, mode)
     mode = runtime.counted(plan, inputs, mode)
     started = time.perf_counter()

@@ -11,7 +11,6 @@ from sdjax.ir.errors import GraphError, listing
 from sdjax.ir.graph import Value, VariableType
 from sdjax.lowering.checks import verify
 from sdjax.lowering.feeds import prepare
-from sdjax.lowering.frame import Mode
 from sdjax.lowering.keys import key_data
 from sdjax.lowering.plan import Plan
 from sdjax.lowering.runtime import Runtime, program
@@ -87,7 +86,7 @@ class Trainer:
         """The losses on one batch, with no update."""
         runtime = self.runtime
         plan = runtime.plan(losses)
-        mode = Mode(runtime.precision)
+        mode = runtime.mode()
         inputs = runtime.inputs(plan, self._resolve(batch), mode)
         mode = runtime.counted(plan, inputs, mode)
         inputs.feeds.update({value: _own(feed) for value, feed in inputs.feeds.items()})
@@ -100,7 +99,7 @@ class Trainer:
     ) -> tuple[_Ready, list[Any]]:
         runtime = self.runtime
         plan = runtime.plan(losses)
-        mode = Mode(runtime.precision, training=True)
+        mode = runtime.mode(training=True)
         key = key_data(runtime.seed, "training", config.iteration_count)
         inputs = runtime.inputs(plan, self._resolve(batch), mode, key)
         mode = runtime.counted(plan, inputs, mode._replace(reverse=True))

@@ -9,6 +9,7 @@ from typing import Any
 import onnx
 from google.protobuf.message import DecodeError
 
+from sdjax.importers.foreign import ImportedNode, Overrides
 from sdjax.importers.onnx import rules as _rules  # noqa: F401  (importing them registers them)
 from sdjax.importers.onnx.order import needed_nodes
 from sdjax.importers.onnx.registry import NEWEST_OPSET, RULES, NodeBuilder, find_rule
@@ -21,7 +22,9 @@ from sdjax.ops.builder import Builder
 from sdjax.passes.weights import find_weights
 
 
-def import_model(source: Any, outputs: Sequence[str] | None = None, data_folder: Any = None) -> Graph:
+def import_model(
+    source: Any, outputs: Sequence[str] | None = None, data_folder: Any = None, overrides: Overrides | None = None
+) -> Graph:
     """The graph of a `ModelSource` or an `onnx.ModelProto`, cut down to `outputs` if they are given."""
     folders = [] if data_folder is None else [Path(data_folder)]
     if isinstance(source, ModelSource):
@@ -34,7 +37,7 @@ def import_model(source: Any, outputs: Sequence[str] | None = None, data_folder:
         raise ArgumentError(f"expected an onnx.ModelProto, not a {type(source).__name__}.")
     if outputs is not None and not outputs:
         raise ArgumentError("outputs= must name at least one tensor.")
-    return _Import(model, label, folders).run(outputs)
+    return _Import(model, label, folders, overrides or {}).run(outputs)
 
 
 def _parse(source: ModelSource) -> onnx.ModelProto:
@@ -53,7 +56,8 @@ def _parse(source: ModelSource) -> onnx.ModelProto:
 
 
 class _Import:
-    def __init__(self, model: onnx.ModelProto, label: str, folders: Sequence[Path]) -> None:
+    def __init__(self, model: onnx.ModelProto, label: str, folders: Sequence[Path], overrides: Overrides) -> None:
+        self.overrides = overrides
         self.model, self.label, self.folders = model, label, folders
         self.graph = Graph()
         self.builder = Builder(self.graph)
@@ -76,14 +80,16 @@ class _Import:
         for sparse in source.sparse_initializer:
             if sparse.values.name in needed:
                 self.unsupported.setdefault("a sparse initializer", []).append(sparse.values.name)
+        positions = {name: position for position, node in enumerate(source.node) for name in node.output}
         for node in nodes:
-            self._node(node)
+            self._node(node, positions[next(filter(None, node.output))])
         if self.unsupported:
             raise UnsupportedError(self._report())
         self.graph.outputs = list({name: self.tensors[name] for name in wanted}.values())
         for value in find_weights(self.graph, [value for value in initializers if value is not None]):
             value.kind, value.inline = VariableType.VARIABLE, False
         self.graph.reserved = set()
+        self.graph.attachments["onnx"] = _outline(self.model)
         self.graph.edited()
         return self.graph
 
@@ -109,18 +115,27 @@ class _Import:
             self.tensors[tensor.name] = value
         return self.tensors.get(tensor.name)
 
-    def _node(self, node: onnx.NodeProto) -> None:
+    def _node(self, node: onnx.NodeProto, index: int) -> None:
         domain = _domain(node.domain)
         op, name = f"{domain}.{node.op_type}".lstrip("."), node.name or next(filter(None, node.output))
         if domain not in self.opsets and (domain, node.op_type) in RULES:
             raise ModelFileError(f"{self.label} does not say which opset its {op} belongs to.")
+        if override := self.overrides.get(node.name) or self.overrides.get(op):
+            origin, first = ForeignNode("ONNX", f"{op} node", name), len(self.graph.values)
+            given = tuple(self._input(each, origin) for each in node.input)
+            attributes = {attribute.name: self._attribute(attribute) for attribute in node.attribute}
+            outputs = _without_trailing_blanks(node.output)
+            with self.builder.scope(name.strip("/") or node.op_type):
+                results = override(self.builder, ImportedNode(name, op, given, attributes, len(outputs), proto=node))
+            self._name_results(outputs, results, first, origin)
+            return
         with self._collecting(name, op):
             if (rule := find_rule(domain, node.op_type, self.opsets.get(domain, 0))) is None:
                 raise UnsupportedError(f"in opset {self.opsets[domain]}" if (domain, node.op_type) in RULES else "")
             if unknown := rule.unknown(attribute.name for attribute in node.attribute):
                 raise UnsupportedError(f"with the attribute {', '.join(map(repr, unknown))}")
             attributes = {attribute.name: self._attribute(attribute) for attribute in node.attribute}
-            origin = ForeignNode("ONNX", f"{op} node", name)
+            origin = ForeignNode("ONNX", f"{op} node", name, index)
             inputs = [self._input(each, origin) for each in _without_trailing_blanks(node.input)]
             outputs = _without_trailing_blanks(node.output)
             first = len(self.graph.values)
@@ -165,6 +180,17 @@ class _Import:
         ]
         advice = "With outputs=[...], only what those tensors need is imported."
         return "\n".join([f"{self.label} has parts that sdjax cannot import:", *lines, advice])
+
+
+def _outline(model: onnx.ModelProto) -> bytes:
+    """The model without the data of its initializers, which the exporter takes from the graph."""
+
+    def fields(message: Any, but: str) -> dict[str, Any]:
+        return {field.name: value for field, value in message.ListFields() if field.name != but}
+
+    tensors = [onnx.TensorProto(name=t.name, data_type=t.data_type, dims=t.dims) for t in model.graph.initializer]
+    graph = onnx.GraphProto(**fields(model.graph, "initializer"), initializer=tensors)
+    return onnx.ModelProto(**fields(model, "graph"), graph=graph).SerializeToString()
 
 
 def _domain(name: str) -> str:

@@ -1,0 +1,39 @@
+"""Loading an ONNX model."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from sdjax.api.overrides import read_overrides
+from sdjax.api.samediff import SameDiff
+from sdjax.importers.source import ModelSource, read_source
+from sdjax.lowering.cache import CAPACITY
+
+
+def import_onnx(
+    path: Any,
+    *,
+    outputs: str | Iterable[str] | None = None,
+    data_folder: Any = None,
+    overrides: Mapping[str, Callable[..., Any]] | None = None,
+    seed: int = 0,
+    device: Any = None,
+    precision: Any = "highest",
+    max_executables: int = CAPACITY,
+) -> SameDiff:
+    """Read an ONNX model. Its tensors keep their names, and its weights are trainable variables.
+
+    Args:
+        path: A path, bytes, a file opened in binary mode, or an `onnx.ModelProto`.
+        outputs: Import only what these tensors need, and make them the graph's outputs.
+        data_folder: Where the model's external data is, if not beside the file.
+        overrides: Functions that import some nodes, by node name or op type: see `register_importer`.
+        seed, device, precision, max_executables: As for `SameDiff`, but products default to full precision,
+            which is what the model's own runtime gives.
+    """
+    from sdjax.importers.onnx.model import import_model  # onnx is slow to import, and most programs need none
+
+    names = None if outputs is None else [outputs] if isinstance(outputs, str) else list(outputs)
+    names = names and [getattr(name, "name", name) for name in names]
+    parsed = hasattr(path, "SerializeToString") or isinstance(path, ModelSource)
+    graph = import_model(path if parsed else read_source(path), names, data_folder, read_overrides("onnx", overrides))
+    return SameDiff._of(graph, seed, device, precision, max_executables)

@@ -1,0 +1,60 @@
+"""Users' own importers, for an op type or for one node."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from sdjax.api.samediff import SameDiff
+from sdjax.api.variable import SDVariable
+from sdjax.importers.foreign import ImportedNode, Override, Overrides
+from sdjax.ir.errors import ArgumentError, listing
+from sdjax.ir.graph import Value
+from sdjax.lowering.cache import CAPACITY
+from sdjax.ops.builder import Builder
+
+_REGISTERED: dict[str, dict[str, Callable[..., Any]]] = {"onnx": {}, "tensorflow": {}}
+
+
+def register_importer(op: str, function: Callable[..., Any] | None = None, *, format: str = "onnx") -> Any:
+    """Import every node of an op type with `function(sd, node)`, from now on. It also works as a decorator.
+
+    The function gets the graph so far and an `ImportedNode`, and returns the node's results: a variable, or several.
+
+    Args:
+        op: The op type, as "domain.Op" for another ONNX domain than the default.
+        format: "onnx" or "tensorflow".
+    """
+    if format not in _REGISTERED:
+        raise ArgumentError(f"format must be one of {listing(_REGISTERED)}, not {format!r}.")
+    if function is None:
+        return lambda function: register_importer(op, function, format=format)
+    _REGISTERED[format] |= _checked({op: function})
+    return function
+
+
+def read_overrides(format: str, overrides: Mapping[str, Callable[..., Any]] | None) -> Overrides:
+    """The registered importers and those of one call, as an importer takes them."""
+    return {key: _adapted(each) for key, each in (_REGISTERED[format] | _checked(overrides or {})).items()}
+
+
+def _checked(functions: Any) -> dict[str, Callable[..., Any]]:
+    if not isinstance(functions, Mapping) or not all(isinstance(k, str) and callable(f) for k, f in functions.items()):
+        raise ArgumentError(f"an override is a function(sd, node) for a node's name or an op type, not {functions!r}.")
+    return dict(functions)
+
+
+def _adapted(function: Callable[..., Any]) -> Override:
+    def build(builder: Builder, node: ImportedNode) -> Sequence[Value]:
+        sd = SameDiff._of(builder.graph, 0, None, "highest", CAPACITY)
+        sd._builder = builder
+        inputs, waits = (tuple(v and sd._handle(v) for v in each) for each in (node.inputs, node.control_inputs))
+        returned = function(sd, replace(node, inputs=inputs, control_inputs=waits))
+        results = returned if isinstance(returned, list | tuple) else [returned]
+        if len(results) < node.output_count or not all(isinstance(each, SDVariable) for each in results):
+            raise ArgumentError(
+                f"the override for the {node.op} node {node.name!r} must return {node.output_count} variable(s), "
+                f"not {returned!r}."
+            )
+        return [sd._usable(each) for each in results]
+
+    return build

@@ -1,0 +1,35 @@
+"""How an importer hands one node to a function of the user's."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from sdjax.ir.graph import Value
+from sdjax.ops.builder import Builder
+
+
+@dataclass(frozen=True)
+class ImportedNode:
+    """A node of a file that is being imported.
+
+    Attributes:
+        op: Its op type. One of another ONNX domain than the default is written "domain.Op".
+        inputs: Its inputs as variables, with None where an optional one is absent.
+        attributes: Its attributes, as Python values and NumPy arrays.
+        output_count: How many of its results the file uses.
+        control_inputs: The variables that it waits for, in TensorFlow.
+        proto: The node as the file has it.
+    """
+
+    name: str
+    op: str
+    inputs: tuple[Any, ...]
+    attributes: Mapping[str, Any]
+    output_count: int = 1
+    control_inputs: tuple[Any, ...] = ()
+    proto: Any = None
+
+
+# Given the importer's builder and a node whose inputs are `Value`s, it builds the node's results.
+Override: TypeAlias = Callable[[Builder, ImportedNode], Sequence[Value]]
+Overrides: TypeAlias = Mapping[str, Override]  # by node name, which wins, or by op type

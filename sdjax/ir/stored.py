@@ -1,0 +1,41 @@
+"""A model as plain data: what the readers of files return, and what the writers take."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from sdjax.ir.dtypes import HostArray
+from sdjax.ir.graph import Graph, Value
+
+
+@dataclass
+class StoredTraining:
+    """How a graph is trained, and how far that has come.
+
+    Attributes:
+        config: `TrainingConfig`'s arguments as JSON values, less those at their defaults. An updater, a schedule, a
+            regulariser or an evaluation is `{"type": its class's name, **its arguments}`, and None if it is not
+            sdjax's own. `regularization` is a list of these. `train_evaluations` and `validation_evaluations` list
+            `{"variable": name, "label_index": number, "evaluation": ...}`.
+        state: The leaves of the updater's state, by their paths. Those of Java's updaters are `(slot, variable)`,
+            such as `("m", "w")`, and `("count",)`, which may be left out.
+        progress: Where in its epoch an unfinished `fit` was, as JSON values.
+    """
+
+    config: dict[str, Any]
+    state: dict[tuple[str, ...], HostArray] | None = None
+    progress: dict[str, Any] | None = None
+
+
+@dataclass
+class StoredModel:
+    """A writer must not change the graph. Its arrays may be on a device, where `np.asarray` reads them."""
+
+    graph: Graph
+    seed: int = 0
+    draws: int = 0  # how many runs have drawn random numbers
+    precision: str | None = "highest"
+    training: StoredTraining | None = None
+    functions: dict[str, StoredModel] = field(default_factory=dict)
+    shared: dict[Value, Value] = field(default_factory=dict)  # the graph's copies of its functions' stored tensors
