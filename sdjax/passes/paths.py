@@ -1,0 +1,63 @@
+"""Finding stored tensors by the imported nodes that use them, since exporters leave many without a telling name."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from sdjax.ir.graph import Graph, Node, Value, ancestors
+from sdjax.ir.origin import ForeignNode
+
+
+def uses_of(graph: Graph) -> dict[Value, list[tuple[Node, Value]]]:
+    """For each stored tensor, the nodes that read it or what stored tensors alone give, and what they read it as.
+
+    So the uses of a weight that is transposed before its product include the product.
+    """
+    readers: dict[Value, list[Node]] = defaultdict(list)
+    derived = {value for value in graph.values if value in graph.arrays}
+    for node in ancestors(graph.values):
+        for value in dict.fromkeys(node.inputs):
+            readers[value].append(node)
+        if not node.regions and derived.issuperset(node.inputs):
+            derived.update(node.outputs)
+    uses: dict[Value, list[tuple[Node, Value]]] = {}
+    for stored in (value for value in graph.values if value in graph.arrays):
+        found, forms, seen = uses.setdefault(stored, []), [stored], {stored}
+        for form in forms:  # which grows
+            for node in readers[form]:
+                found.append((node, form))
+                forms += (fresh := [value for value in node.outputs if value in derived and value not in seen])
+                seen.update(fresh)
+    return uses
+
+
+def paths_of(graph: Graph) -> dict[Value, list[str]]:
+    """For each stored tensor, the names that the nodes which use it have in their file."""
+    return {
+        value: list(dict.fromkeys(node.origin.name for node, _ in uses if isinstance(node.origin, ForeignNode)))
+        for value, uses in uses_of(graph).items()
+    }
+
+
+def select(graph: Graph, patterns: Iterable[str]) -> list[Value]:
+    """The stored tensors, oldest first, whose name or one of whose paths matches a glob pattern.
+
+    Literals and imported scalars, which are compiled in, are left out.
+    """
+    patterns = list(patterns)
+    return [
+        value
+        for value, paths in paths_of(graph).items()
+        if not value.inline and any(_matches(value.name, paths, pattern) for pattern in patterns)
+    ]
+
+
+def _matches(name: str, paths: Iterable[str], pattern: str) -> bool:
+    if name == pattern or fnmatchcase(name, pattern):
+        return True
+    return any(path == pattern or fnmatchcase(_dotted(path), _dotted(pattern)) for path in paths)
+
+
+def _dotted(path: str) -> str:
+    """PyTorch names a bias encoder.layer.0.bias and its node /encoder/layer.0/Add, and one pattern must find both."""
+    return "." + path.replace("/", ".").lstrip(".") if not path.startswith("*") else path.replace("/", ".")
