@@ -1,49 +1,183 @@
 """Telling a model's weights from its other stored tensors, by how the graph uses them."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from sdjax.ir.dtypes import is_float
-from sdjax.ir.graph import Graph, Node, Value
+from sdjax.ir.graph import IF, Graph, Node, Value
 from sdjax.ops import OPS
 
-# Ops that hand their operand's elements on, so that it is what comes after them that counts.
-_CARRIERS = {"identity", "cast", "cast_like", "permute", "reshape", "as_matrix", "expand_dims", "squeeze"}
-_CARRIERS |= {"slice_axes", "split", "broadcast_to", "tile"}
-_LAYERS = {"mmul", "gemm", "linear", "trailing_layer_norm"}
-_ELEMENTWISE = {"add", "mul", "concat", "gather"}
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Ops that hand their first operand's elements on, so that it is what comes after them that counts.
+_CARRIERS = _names(
+    "identity cast cast_like permute reshape as_matrix flatten expand_dims squeeze slice slice_axes strided_slice "
+    "getitem split split_v unstack broadcast_to tile reverse pad check_numerics div true_divide neg exp softplus"
+)
+# Ops whose float operands are all learned, but for those named in `_UNLEARNED`.
+_LAYERS = _names(
+    "mmul gemm linear relu_layer einsum tensor_mmul grouped_mmul bias_add embedding_lookup "
+    "conv1d conv2d conv3d conv_nd depthwise_conv2d separable_conv2d streaming_conv1d deformable_conv dilation2d "
+    "deconv1d deconv2d deconv3d deconv2d_tf deconv3d_tf conv_transpose_nd "
+    "layer_norm trailing_layer_norm rms_norm trailing_rms_norm group_norm instance_norm "
+    "batch_norm fused_batch_norm frozen_batch_norm training_batch_norm prelu broadcast_prelu "
+    "rnn_sequence gru_sequence lstm_sequence lstm_block lstm_cell lstm_layer gru gru_cell routed_experts"
+)
+_UNLEARNED = _names("mean variance history offsets mask initial_h initial_c router")
+_ELEMENTWISE = _names("add mul concat stack gather merge_add")
+# No gradient passes these.
+_FLAT = _names("eq neq lt lte gt gte is_nan argmax argmin sign floor ceil round rint stop_gradient")
 
 _MASKING = -1e4  # what BERT adds to the scores that it hides; later models add less
+_SAMPLE = 2**20  # elements enough to tell a mask by, without reading all of a mapped file
 
 
-def find_weights(graph: Graph, candidates: Iterable[Value]) -> list[Value]:
-    """The candidates that training should change: not scalars, masks, or what only shapes are made from."""
-    uses: dict[Value, list[Node]] = defaultdict(list)
-    for node in (node for node in graph.nodes if node.op in OPS):
-        for value, name in zip(node.inputs, node.params, strict=True):
-            if (operand := OPS[node.op].params[name].operand) is not None and not operand.shape_only:
-                uses[value].append(node)
-    return [v for v in candidates if is_float(v.type.dtype) and v.type.shape and _is_weight(graph, v, uses)]
+class _Use(NamedTuple):
+    node: Node
+    param: str
+    position: int
+
+    @property
+    def others(self) -> list[Node]:
+        """The nodes that compute the other operands."""
+        return [v.node for position, v in enumerate(self.node.inputs) if v.node and position != self.position]
 
 
-def _is_weight(graph: Graph, value: Value, uses: dict[Value, list[Node]]) -> bool:
-    users, pending = set[Node](), [value]
-    while pending:
-        fresh = [node for node in uses[pending.pop()] if node not in users]
-        users.update(fresh)
-        pending += [result for node in fresh if node.op in _CARRIERS for result in node.outputs]
-    if any(node.op in _LAYERS for node in users):
+def find_weights(graph: Graph, candidates: Iterable[Value], doubtful: Container[Value] = ()) -> list[Value]:
+    """The candidates that training should change.
+
+    They are not scalars, masks, rotary tables, quantisation scales, batch-norm statistics, or what no gradient
+    reaches. Outside a layer, one that is `doubtful`, as an exporter's literal is, must also hold different values.
+    """
+    flow = _Flow(graph)
+    tensors = (value for value in candidates if is_float(value.type.dtype) and value.type.shape)
+    return [value for value in tensors if _is_weight(flow, value, np.asarray(graph.arrays[value]), value in doubtful)]
+
+
+class _Flow:
+    """The uses through which a gradient can come back to each value."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.uses: dict[Value, list[_Use]] = defaultdict(list)
+        self.copies: dict[Value, list[Value]] = defaultdict(list)  # what it becomes in and out of branches and loops
+        pending = [*graph.outputs, *graph.losses, *graph.unconsumed()]
+        reached, visited = set(pending), set[Node]()
+        while pending:
+            value = pending.pop()
+            sources = _originals(value)
+            for source in sources:
+                self.copies[source].append(value)
+            if (node := value.node) is not None and node not in visited:
+                visited.add(node)
+                for use in _differentiable_uses(node):
+                    self.uses[node.inputs[use.position]].append(use)
+                    sources.append(node.inputs[use.position])
+                sources += [result for region in node.regions for result in region.results]
+            pending += [source for source in sources if source not in reached]
+            reached.update(sources)
+
+    def onward(self, values: Iterable[Value], through: Container[str] = ()) -> list[_Use]:
+        """The uses of `values`, and of whatever carriers and the ops in `through` make of them."""
+        found, pending = [], list(values)
+        seen = set(pending)
+        while pending:
+            uses = self.uses[value := pending.pop()]
+            found += uses
+            passed = (u.node for u in uses if u.node.op in through or (u.node.op in _CARRIERS and u.position == 0))
+            fresh = {*self.copies[value], *(result for node in passed for result in node.outputs)} - seen
+            seen |= fresh
+            pending += fresh
+        return found
+
+
+def _originals(value: Value) -> list[Value]:
+    """The values that a region's parameter, or the result of a branch, is one of."""
+    if value.stands_for:
+        return [value.stands_for[0]]
+    if value.node is not None and value.node.op == IF:
+        return [region.results[value.node.outputs.index(value)] for region in value.node.regions]
+    return []
+
+
+def _differentiable_uses(node: Node) -> Iterator[_Use]:
+    if node.op in _FLAT or (node.op == "cast" and not is_float(node.attrs["dtype"])):
+        return
+    for position, name in enumerate(node.params):
+        if node.op in OPS:
+            operand = OPS[node.op].params[name].operand
+            if operand is None or operand.shape_only or "f" not in operand.kinds:
+                continue
+        yield _Use(node, name, position)
+
+
+def _is_weight(flow: _Flow, value: Value, array: np.ndarray, doubtful: bool) -> bool:
+    uses = flow.onward([value])
+    if array.size == 0 or _is_frequencies(flow, value, array):
+        return False
+    if any(use.node.op in _LAYERS and use.param not in _UNLEARNED for use in uses):
         return True
-    if value.type.size == 1:  # a scalar in all but shape, unless it is the bias of a layer with one output
-        return any(node.op == "add" and any(v.node and v.node.op in _LAYERS for v in node.inputs) for node in users)
-    return any(node.op in _ELEMENTWISE for node in users) and not _is_mask(graph.arrays[value])
+    if array.size == 1:  # a scalar in all but shape, unless it is the bias of a layer with one output
+        return any(use.node.op == "add" and any(other.op in _LAYERS for other in use.others) for use in uses)
+    # The offset of a batch norm that is spelt out stands before a minus.
+    uses = [use for use in uses if use.node.op in _ELEMENTWISE or (use.node.op == "sub" and use.position == 0)]
+    if all(_is_statistic(flow, use) or _is_quantisation(use) for use in uses):
+        return False
+    sample = array.reshape(-1)[:_SAMPLE].astype(np.float64)
+    return not (_is_mask(sample) or _is_sinusoids(array) or (doubtful and sample.min() == sample.max()))
 
 
-def _is_mask(array: np.ndarray) -> bool:
+def _is_mask(sample: np.ndarray) -> bool:
     """Whether it holds both of two values that keep and hide. All ones or all zeros is an untrained weight."""
-    if array.size == 0:
-        return True
-    least, greatest = float(array.min()), float(array.max())
-    return least <= _MASKING or ((least, greatest) == (0, 1) and bool(((array == 0) | (array == 1)).all()))
+    least, greatest = float(sample.min()), float(sample.max())
+    return least <= _MASKING or ((least, greatest) == (0, 1) and bool(((sample == 0) | (sample == 1)).all()))
+
+
+def _is_statistic(flow: _Flow, use: _Use) -> bool:
+    """Whether this is the variance in sqrt(variance + epsilon), or the mean in offset - mean * scale."""
+    after = flow.uses[use.node.outputs[0]]
+    if use.node.op == "add":
+        return not use.others and any(each.node.op in ("sqrt", "rsqrt") for each in after)
+    scaled = any(v.node and v.node.op == "rsqrt" for other in use.others for v in (*other.inputs, *other.outputs))
+    return use.node.op == "mul" and scaled and any(each.node.op == "sub" and each.position == 1 for each in after)
+
+
+def _is_quantisation(use: _Use) -> bool:
+    """Whether this scales a quantiser's own scale, or stored integers that were cast."""
+
+    def quantised(node: Node) -> bool:
+        source = node.inputs[0] if node.op == "cast" else None
+        integers = source is not None and source.stored and not is_float(source.type.dtype)
+        return integers or "dynamic_quantiz" in node.op
+
+    return use.node.op == "mul" and any(map(quantised, use.others))
+
+
+def _is_frequencies(flow: _Flow, value: Value, array: np.ndarray) -> bool:
+    """Whether it is a falling series that becomes angles, as in a rotary embedding."""
+    if array.size < 2 or array.size not in array.shape:
+        return False
+    series = array.reshape(-1).astype(np.float64)
+    if not (series[-1] > 0 and (np.diff(series) < 0).all()):
+        return False
+    return any(use.node.op in ("sin", "cos") for use in flow.onward([value], ("mul", "mmul", "einsum", "concat")))
+
+
+def _is_sinusoids(array: np.ndarray) -> bool:
+    """Whether each column is the sine or the cosine of the row's number times a frequency."""
+    table = np.squeeze(array)
+    if table.ndim != 2 or len(table) < 4:
+        return False
+    rows = table[:8].astype(np.float64)
+    if not 0 < (peak := np.abs(rows).max()) < np.inf or (rows == rows[0]).all():
+        return False
+    rows /= peak
+    # The sum of a sinusoid's two neighbours is a fixed multiple of it.
+    sums, middles = rows[:-2] + rows[2:], rows[1:-1]
+    starts = (rows[0] == 0) | (rows[0] == 1)
+    return bool(starts.all() and np.allclose(sums[:-1] * middles[1:], sums[1:] * middles[:-1], rtol=0, atol=0.03))

@@ -1,0 +1,128 @@
+"""Activations with attributes, dropout and the losses."""
+
+from collections.abc import Sequence
+
+from sdjax.importers.onnx.registry import NodeBuilder, rule
+from sdjax.ir.errors import UnsupportedError
+from sdjax.ir.graph import Value
+
+rule("HardSwish", 14)(lambda b, x: b("hard_swish", x))
+rule("Mish", 18)(lambda b, x: b("mish", x))
+rule("Softplus", 1)(lambda b, x: b("softplus", x))
+rule("Softsign", 1)(lambda b, x: b("softsign", x))
+rule("PRelu", 7)(lambda b, x, slope: b("broadcast_prelu", x, slope))
+
+
+@rule("LeakyRelu", 6)
+def leaky_relu(b: NodeBuilder, x: Value, *, alpha: float = 0.01) -> Value:
+    return b("leaky_relu", x, alpha)
+
+
+@rule("Elu", 6)
+def elu(b: NodeBuilder, x: Value, *, alpha: float = 1.0) -> Value:
+    return b("elu", x, alpha)
+
+
+@rule("Selu", 6)
+def selu(b: NodeBuilder, x: Value, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Value:
+    return b("scaled_elu", x, alpha, gamma)
+
+
+@rule("Celu", 12)
+def celu(b: NodeBuilder, x: Value, *, alpha: float = 1.0) -> Value:
+    return b("celu", x, alpha)
+
+
+@rule("HardSigmoid", 6)
+def hard_sigmoid(b: NodeBuilder, x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
+    return b("hard_sigmoid", x, alpha=alpha, beta=beta)
+
+
+@rule("Swish", 24)
+def swish(b: NodeBuilder, x: Value, *, alpha: float = 1.0) -> Value:
+    return b("swish", x) if alpha == 1 else b("scaled_swish", x, alpha)
+
+
+@rule("SwiGLU", 28)
+def swiglu(b: NodeBuilder, gate: Value, x: Value, *, alpha: float = 1.0) -> Value:
+    return b("gated_linear_unit", gate, x, "swish", alpha=alpha)
+
+
+@rule("GeGLU", 29)
+def geglu(b: NodeBuilder, gate: Value, x: Value, *, approximate: str = "none") -> Value:
+    if approximate not in ("none", "tanh"):
+        raise UnsupportedError(f"with approximate={approximate!r}")
+    return b("gated_linear_unit", gate, x, "gelu" if approximate == "none" else "gelu_tanh")
+
+
+# Before opset 10 it was an experimental op of the same meaning. Unlike `thresholded_relu`, it gives 0 for NaN.
+@rule("ThresholdedRelu", 1)
+def thresholded_relu(b: NodeBuilder, x: Value, *, alpha: float = 1.0) -> Value:
+    return b("where", b("gt", x, alpha), x, 0)
+
+
+@rule("Shrink", 9)
+def shrink(b: NodeBuilder, x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
+    return b("shrink", x, lambd, bias)
+
+
+@rule("Hardmax", 1)
+def hardmax_1(b: NodeBuilder, x: Value, *, axis: int = 1) -> Value:
+    return b("hardmax", x, axis, trailing=True)
+
+
+@rule("Hardmax", 13)
+def hardmax(b: NodeBuilder, x: Value, *, axis: int = -1) -> Value:
+    return b("hardmax", x, axis)
+
+
+def _undropped(b: NodeBuilder, x: Value, mask_dtype: str | None) -> Sequence[Value]:
+    return [x] if b.result_count == 1 else [x, b("ones_like", x, dtype=mask_dtype)]
+
+
+# Until opset 12 the runtime's mode decides, so `fit` drops. A model that reads the mask runs as for inference.
+@rule("Dropout", 7)
+def dropout_7(b: NodeBuilder, x: Value, *, ratio: float = 0.5) -> Sequence[Value]:
+    return _undropped(b, b("dropout", x, rate=ratio) if b.result_count == 1 and 0 < ratio < 1 else x, None)
+
+
+@rule("Dropout", 10)
+def dropout_10(b: NodeBuilder, x: Value, *, ratio: float = 0.5) -> Sequence[Value]:
+    return dropout_7(b, x, ratio=ratio) if b.result_count == 1 else _undropped(b, x, "bool")
+
+
+# The draws follow from the graph's seed, as all others do: no two runtimes agree on what `seed` gives.
+@rule("Dropout", 12)
+def dropout(
+    b: NodeBuilder, x: Value, ratio: Value | None = None, training: Value | None = None, *, seed: int | None = None
+) -> Sequence[Value]:
+    if training is None:
+        return _undropped(b, x, "bool")
+    return b.several("switched_dropout", x, 0.5 if ratio is None else ratio, training)
+
+
+@rule("NegativeLogLikelihoodLoss", 12)
+def negative_log_likelihood_loss(
+    b: NodeBuilder,
+    x: Value,
+    labels: Value,
+    weights: Value | None = None,
+    *,
+    ignore_index: int | None = None,
+    reduction: str = "mean",
+) -> Value:
+    return b("negative_log_likelihood", x, labels, weights, reduction=reduction, ignore_index=ignore_index)
+
+
+@rule("SoftmaxCrossEntropyLoss", 12)
+def softmax_cross_entropy_loss(
+    b: NodeBuilder,
+    scores: Value,
+    labels: Value,
+    weights: Value | None = None,
+    *,
+    ignore_index: int | None = None,
+    reduction: str = "mean",
+) -> Sequence[Value]:
+    logs = b("log_softmax", scores, 1)
+    return negative_log_likelihood_loss(b, logs, labels, weights, ignore_index=ignore_index, reduction=reduction), logs

@@ -1,0 +1,139 @@
+"""Normalisations in the forms that imported models have. Statistics are computed in float32 or wider."""
+
+import math
+from typing import Annotated, TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from sdjax.ir.errors import ArgumentError
+from sdjax.ops.context import widened
+from sdjax.ops.families.distances import norm2, root
+from sdjax.ops.geometry import need_rank, need_shape, one_axis, some_axes, stretches_to
+from sdjax.ops.problems import Problem, shape_problem
+from sdjax.ops.registry import op
+from sdjax.ops.signature import Array, Axes, Float, Operand
+
+# Keeps its own dtype, so that float32 parameters do not widen a half-precision result.
+OwnFloat: TypeAlias = Annotated[Array, Operand("f", shared=False)]
+
+
+def _centred(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array, Array]:
+    """x less its mean, the mean and the variance."""
+    mean = jnp.mean(x, axes, keepdims=True)
+    return x - mean, mean, jnp.mean(jnp.square(x - mean), axes, keepdims=True)
+
+
+def _per_channel(parameter: Array, x: Array, role: str) -> Array:
+    """A parameter for each channel, or for each element of an example, in the dtype of x and shaped to suit it."""
+    need_rank(x, 1)
+    sizes = x.shape[1:] or (1,)
+    flat = parameter.shape == (math.prod(sizes),)
+    if not flat:
+        need_shape(parameter, sizes if parameter.ndim > 1 else sizes[:1], f"a {role} for each channel")
+    shape = sizes if flat or parameter.ndim > 1 else sizes[:1]
+    return parameter.astype(x.dtype).reshape((1, *shape, *(1,) * x.ndim)[: x.ndim])
+
+
+@op()
+def frozen_batch_norm(
+    x: Float, gain: OwnFloat, bias: OwnFloat, mean: OwnFloat, variance: OwnFloat, *, epsilon: float = 1e-5
+) -> Array:
+    """(x - mean) / sqrt(variance + epsilon) * gain + bias, for x [batch, channels, ...], in any mode of the run.
+
+    The parameters have an element for each channel, or for each element of an example.
+    """
+    wide = widened(x)
+    scale = _per_channel(gain, wide, "gain") * lax.rsqrt(_per_channel(variance, wide, "variance") + epsilon)
+    return ((wide - _per_channel(mean, wide, "mean")) * scale + _per_channel(bias, wide, "bias")).astype(x.dtype)
+
+
+@op(results=5)
+def training_batch_norm(
+    x: Float,
+    gain: OwnFloat,
+    bias: OwnFloat,
+    mean: OwnFloat,
+    variance: OwnFloat,
+    *,
+    epsilon: float = 1e-5,
+    decay: float = 0.9,
+) -> tuple[Array, ...]:
+    """`frozen_batch_norm` with the batch's own statistics, whose variance divides by n. It stores nothing.
+
+    The other results are decay * given + (1 - decay) * batch for the mean and the variance, then the batch's two.
+    """
+    wide = widened(x)
+    axes = tuple(axis for axis, size in enumerate(_per_channel(mean, wide, "mean").shape) if size == 1)
+    need_shape(variance, mean.shape, "a variance in the shape of the mean")
+    found = [each.reshape(mean.shape) for each in _centred(wide, axes)[1:]]
+    running = [
+        (decay * old.astype(new.dtype) + (1 - decay) * new).astype(old.dtype)
+        for old, new in zip((mean, variance), found, strict=True)
+    ]
+    result = frozen_batch_norm(x, gain, bias, *found, epsilon=epsilon)
+    return result, *running, *(each.astype(mean.dtype) for each in found)
+
+
+@op()
+def instance_norm(x: Float, gain: Float, bias: Float, *, groups: int | None = None, epsilon: float = 1e-5) -> Array:
+    """Each channel of each example of x [batch, channels, ...] standardized, times a gain, plus a bias.
+
+    With `groups`, each run of neighbouring channels counts as one channel, also for the gain and the bias.
+    """
+    need_rank(x, 2)
+    channels = x.shape[1]
+    if groups is not None and (groups < 1 or channels % groups):
+        raise shape_problem(f"cannot split the {channels} channels of {{}} into {groups} groups", x)
+    wide = widened(x if groups is None else x.reshape(len(x), groups, channels // groups, *x.shape[2:]))
+    need_shape(gain, wide.shape[1:2], "a gain for each channel")
+    need_shape(bias, wide.shape[1:2], "a bias for each channel")
+    centred, _, variance = _centred(wide, tuple(range(2, wide.ndim)))
+    result = centred * (lax.rsqrt(variance + epsilon) * _per_channel(gain, wide, "gain"))
+    return (result + _per_channel(bias, wide, "bias")).reshape(x.shape).astype(x.dtype)
+
+
+@op(results=2)
+def trailing_rms_norm(x: OwnFloat, gain: OwnFloat, *, axis: int = -1, epsilon: float = 1e-5) -> tuple[Array, Array]:
+    """x * s * gain in the dtype of the gain, and s = 1 / sqrt(mean(x * x) + epsilon) over the axes from `axis` on."""
+    wide = widened(x)
+    stretches_to(gain, x)
+    scale = lax.rsqrt(jnp.mean(wide * wide, tuple(range(one_axis(x, axis), x.ndim)), keepdims=True) + epsilon)
+    return (wide * scale).astype(gain.dtype) * gain, scale
+
+
+@op()
+def mean_variance_norm(x: Float, axis: Axes = None, *, epsilon: float = 1e-9) -> Array:
+    """(x - mean) / (standard deviation + epsilon) over the given axes."""
+    centred, _, variance = _centred(widened(x), some_axes(x, axis))
+    return (centred / (root(variance) + epsilon)).astype(x.dtype)
+
+
+@op()
+def lp_normalize(x: Float, axis: int = -1, *, p: int = 2) -> Array:
+    """x over its 1-norm or 2-norm along an axis. Zeros stay zeros."""
+    if p not in (1, 2):
+        raise Problem(ArgumentError, f"needs 1 or 2 as its p, not {p}")
+    axis, wide = one_axis(x, axis), widened(x)
+    # Dividing by the greatest magnitude first keeps the squares from overflowing or vanishing.
+    greatest = lax.stop_gradient(jnp.max(jnp.abs(wide), axis, keepdims=True, initial=0))
+    limits = jnp.finfo(wide.dtype)
+    unit = wide / jnp.where(jnp.isfinite(greatest) & (greatest > 0), jnp.minimum(greatest, 1 / limits.tiny), 1)
+    norm = jnp.sum(jnp.abs(unit), axis, keepdims=True) if p == 1 else norm2(unit, (axis,), keepdims=True)
+    return jnp.where(norm == 0, 0, unit / jnp.where(norm == 0, 1, norm)).astype(x.dtype)
+
+
+@op()
+def cross_channel_norm(x: Float, size: int, *, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Array:
+    """x / (bias + alpha * sum(x ** 2) / size) ** beta, summing over `size` neighbours on axis 1.
+
+    An even size takes one more from after a channel than from before it.
+    """
+    need_rank(x, 2)
+    if size < 1:
+        raise Problem(ArgumentError, f"needs a size of 1 or more, not {size}")
+    wide, rest = widened(x), x.ndim - 2
+    kernel, pads = (1, size, *(1,) * rest), ((0, 0), ((size - 1) // 2, size // 2), *((0, 0),) * rest)
+    squares = lax.reduce_window(wide * wide, np.zeros((), wide.dtype), lax.add, kernel, (1,) * x.ndim, pads)
+    return (wide * (bias + alpha / size * squares) ** -beta).astype(x.dtype)
