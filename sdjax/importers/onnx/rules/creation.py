@@ -1,11 +1,13 @@
-"""Ops that make a tensor."""
+"""Ops that make a tensor. Random ones draw from the graph's seed, whatever their own `seed` says."""
 
 from collections.abc import Sequence
 
 import numpy as np
+from onnx import TensorProto
 
 from sdjax.importers.onnx.registry import NodeBuilder, rule
-from sdjax.ir.dtypes import HostArray
+from sdjax.importers.onnx.tensors import read_dtype
+from sdjax.ir.dtypes import DType, HostArray
 from sdjax.ir.graph import Value
 
 
@@ -36,3 +38,77 @@ def constant_of_shape(b: NodeBuilder, shape: Value, *, value: HostArray | None =
 @rule("Range", 11)
 def range_(b: NodeBuilder, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
     return b("range_like", start, limit, delta, start)
+
+
+def optional_dtype(code: int | None) -> DType | None:
+    """The dtype that an attribute names, unless it is absent or 0."""
+    return read_dtype(code) if code else None
+
+
+@rule("EyeLike", 9)
+def eye_like(b: NodeBuilder, x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
+    return b("eye_like", x, k, optional_dtype(dtype))
+
+
+@rule("RandomNormal", 1)
+def random_normal(
+    b: NodeBuilder,
+    *,
+    shape: Sequence[int],
+    dtype: int = TensorProto.FLOAT,
+    mean: float = 0.0,
+    scale: float = 1.0,
+    seed: float | None = None,
+) -> Value:
+    return b("random_normal", mean, scale, read_dtype(dtype), shape)
+
+
+@rule("RandomNormalLike", 1)
+def random_normal_like(
+    b: NodeBuilder,
+    x: Value,
+    *,
+    dtype: int | None = None,
+    mean: float = 0.0,
+    scale: float = 1.0,
+    seed: float | None = None,
+) -> Value:
+    return b("normal_like", x, mean, scale, optional_dtype(dtype))
+
+
+@rule("RandomUniform", 1)
+def random_uniform(
+    b: NodeBuilder,
+    *,
+    shape: Sequence[int],
+    dtype: int = TensorProto.FLOAT,
+    low: float = 0.0,
+    high: float = 1.0,
+    seed: float | None = None,
+) -> Value:
+    return b("random_uniform", low, high, read_dtype(dtype), shape)
+
+
+@rule("RandomUniformLike", 1)
+def random_uniform_like(
+    b: NodeBuilder,
+    x: Value,
+    *,
+    dtype: int | None = None,
+    low: float = 0.0,
+    high: float = 1.0,
+    seed: float | None = None,
+) -> Value:
+    return b("uniform_like", x, low, high, optional_dtype(dtype))
+
+
+@rule("Bernoulli", 15)
+def bernoulli(b: NodeBuilder, p: Value, *, dtype: int | None = None, seed: float | None = None) -> Value:
+    return b("bernoulli_trials", p, optional_dtype(dtype))
+
+
+@rule("Multinomial", 7)
+def multinomial(
+    b: NodeBuilder, logits: Value, *, dtype: int = TensorProto.INT32, sample_size: int = 1, seed: float | None = None
+) -> Value:
+    return b("draw_classes", logits, sample_size, read_dtype(dtype))

@@ -1,4 +1,4 @@
-"""Reductions. Their axes moved from an attribute to an input, and no axes means all of them."""
+"""Reductions, running sums, rankings and contractions."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,14 +7,25 @@ from sdjax.importers.onnx.registry import NodeBuilder, rule
 from sdjax.ir.graph import Value
 
 
-def _reduction(op_type: str, axes_input_since: int, op: str, **fixed: Any) -> None:
+def axes_or_all(b: NodeBuilder, x: Value, axes: Any, *, of_size_one: bool = False) -> Any:
+    """A list of axes, as an input or an attribute; None, or all of them, if it is absent or empty."""
+    if isinstance(axes, Value) and not axes.stored:
+        return b("axes_or_all", x, axes, of_size_one=of_size_one)
+    return None if b.is_empty(axes) else axes
+
+
+def _reduction(op_type: str, axes_input_since: int, op: str, *, gives_floats: bool = False, **fixed: Any) -> None:
+    """Register a reduction, whose axes moved from an attribute to an input."""
+
     @rule(op_type, axes_input_since)
     def reduce(
         b: NodeBuilder, x: Value, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
     ) -> Value:
-        if b.is_empty(axes):
-            axes = () if noop_with_empty_axes else None
-        return b(op, x, axis=axes, keepdims=bool(keepdims), **fixed)
+        axes = (() if axes is None else axes) if noop_with_empty_axes else axes_or_all(b, x, axes)
+        if op_type == "ReduceSumSquare":
+            x = b("square", x)
+        result = b(op, x, axis=axes, keepdims=bool(keepdims), **fixed)
+        return b("cast_like", result, x) if gives_floats else result
 
     @rule(op_type, 1)
     def reduce_1(b: NodeBuilder, x: Value, *, axes: Sequence[int] = (), keepdims: int = 1) -> Value:
@@ -27,10 +38,49 @@ def _position(op_type: str, op: str) -> None:
         return b(op, x, axis, keepdims=bool(keepdims), last=bool(select_last_index))
 
 
+def _running(op_type: str, since: int, op: str) -> None:
+    @rule(op_type, since)
+    def run(b: NodeBuilder, x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
+        return b(op, x, axis=axis, exclusive=bool(exclusive), reverse=bool(reverse))
+
+
+_reduction("ReduceL1", 18, "asum")
+_reduction("ReduceL2", 18, "norm2", gives_floats=True)
+_reduction("ReduceLogSum", 18, "log_sum")
+_reduction("ReduceLogSumExp", 18, "log_sum_exp", gives_floats=True)
 _reduction("ReduceMax", 18, "reduce_max")
 _reduction("ReduceMean", 18, "reduce_mean", truncate=True)
 _reduction("ReduceMin", 18, "reduce_min")
 _reduction("ReduceProd", 18, "reduce_prod")
 _reduction("ReduceSum", 13, "reduce_sum")
+_reduction("ReduceSumSquare", 18, "reduce_sum")
 _position("ArgMax", "argmax")
 _position("ArgMin", "argmin")
+_running("CumProd", 26, "cumprod")
+_running("CumSum", 11, "cumsum")
+
+
+@rule("LogCumSumExp", 29)
+def log_cum_sum_exp(b: NodeBuilder, x: Value, *, axis: int = 0) -> Value:
+    return b("log_cum_sum_exp", x, axis)
+
+
+@rule("TopK", 1)
+def top_k_1(b: NodeBuilder, x: Value, *, k: int, axis: int = -1) -> Sequence[Value]:
+    return b.several("top_k", x, k, axis=axis)
+
+
+# Without `sorted` the order is left open, so the sorted one serves.
+@rule("TopK", 10)
+def top_k(b: NodeBuilder, x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> Sequence[Value]:
+    return b.several("top_k", x, k, axis=axis, largest=bool(largest))
+
+
+@rule("Einsum", 12)
+def einsum(b: NodeBuilder, *inputs: Value, equation: str) -> Value:
+    return b("einsum", equation.replace(" ", ""), *inputs)
+
+
+@rule("Det", 11)
+def det(b: NodeBuilder, x: Value) -> Value:
+    return b("matrix_determinant", x)

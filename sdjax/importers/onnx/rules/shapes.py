@@ -1,9 +1,10 @@
-"""Shapes, slices and gathers."""
+"""Shapes, slices and padding."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from sdjax.importers.onnx.registry import NodeBuilder, rule
+from sdjax.importers.onnx.rules.reductions import axes_or_all
 from sdjax.ir.graph import Value
 
 
@@ -49,7 +50,7 @@ def squeeze_1(b: NodeBuilder, x: Value, *, axes: Sequence[int] = ()) -> Value:
 
 @rule("Squeeze", 13)
 def squeeze(b: NodeBuilder, x: Value, axes: Any = None) -> Value:
-    return b("squeeze", x, axis=None if b.is_empty(axes) else axes)
+    return b("squeeze", x, axis=axes_or_all(b, x, axes, of_size_one=True))
 
 
 @rule("Concat", 4)
@@ -98,11 +99,44 @@ def slice_(
     return b("slice_axes", x, starts, ends, axes, steps)
 
 
-@rule("Gather", 1)
-def gather(b: NodeBuilder, x: Value, indices: Value, *, axis: int = 0) -> Value:
-    return b("gather", x, indices, axis)
+@rule("Pad", 2)
+def pad_2(b: NodeBuilder, x: Value, *, pads: Sequence[int], mode: str = "constant", value: float = 0.0) -> Value:
+    return b("pad_axes", x, pads, value or None, mode=mode)
 
 
-@rule("GatherND", 11)
-def gather_nd(b: NodeBuilder, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
-    return b("gather_nd", x, indices, batch_dims=batch_dims)
+@rule("Pad", 11)
+def pad(
+    b: NodeBuilder,
+    x: Value,
+    pads: Value,
+    constant: Value | None = None,
+    axes: Value | None = None,
+    *,
+    mode: str = "constant",
+) -> Value:
+    return b("pad_axes", x, pads, constant, axes, mode)
+
+
+@rule("CenterCropPad", 18)
+def center_crop_pad(b: NodeBuilder, x: Value, shape: Value, *, axes: Sequence[int] | None = None) -> Value:
+    return b("center_crop_pad", x, shape, axes)
+
+
+@rule("Trilu", 14)
+def trilu(b: NodeBuilder, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
+    return b("triangle", x, k, upper=bool(upper))
+
+
+@rule("ReverseSequence", 10)
+def reverse_sequence(b: NodeBuilder, x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
+    return b("reverse_sequence", x, lengths, time_axis, batch_axis)
+
+
+@rule("DepthToSpace", 1)
+def depth_to_space(b: NodeBuilder, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    return b("depth_to_space", x, blocksize, "NCHW", mode=mode)
+
+
+@rule("SpaceToDepth", 1)
+def space_to_depth(b: NodeBuilder, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    return b("space_to_depth", x, blocksize, "NCHW", mode=mode)

@@ -1,0 +1,71 @@
+"""Shifts by any amount, and small codes packed into words, least significant bit first."""
+
+import numpy as np
+
+from sdjax.ir.dtypes import DType
+from sdjax.ir.errors import ArgumentError
+from sdjax.ops.context import available, require_range, xp
+from sdjax.ops.families.framing import pad_axes
+from sdjax.ops.geometry import broadcastable, need_sizes, one_axis
+from sdjax.ops.problems import Problem, dtype_problem, shape_problem
+from sdjax.ops.registry import op
+from sdjax.ops.signature import Array, Bits, Index, Static
+
+_UINT8 = np.dtype(np.uint8)
+
+
+@op(host=True, bits=True)
+def shift_out(x: Bits, places: Bits, *, left: bool) -> Array:
+    """x << places or x >> places. A count that is negative, or the width of x or more, shifts every bit out."""
+    broadcastable(x, places)
+    return (xp.left_shift if left else xp.right_shift)(x, places)
+
+
+def _group_layout(radix: int, group_size: int) -> tuple[int, DType]:
+    """How many bits a group of codes takes, and a dtype that holds them."""
+    if not (2 <= radix <= 256 and 1 <= group_size < 63 and radix**group_size < 2**63):
+        raise Problem(ArgumentError, f"cannot hold {group_size} codes of radix {radix} in a group")
+    width = (radix**group_size - 1).bit_length()
+    dtype = np.dtype(np.uint32 if width <= 32 else np.uint64)
+    if available(dtype) != dtype:
+        raise dtype_problem(f"needs JAX's 64-bit mode for its groups of {width} bits")
+    return width, dtype
+
+
+def _digits(x: Array, radix: int, count: int) -> Array:
+    """The first `count` digits of each element, in a row along the last axis."""
+    powers = np.array([radix**k for k in range(count)], x.dtype)
+    return (x[..., None] // powers % np.array(radix, x.dtype)).reshape(*x.shape[:-1], x.shape[-1] * count)
+
+
+def _numbers(digits: Array, radix: int, count: int, dtype: DType) -> Array:
+    """The inverse of `_digits`. Zeros fill up the last number."""
+    digits = pad_axes(digits, (0, -digits.shape[-1] % count), None, (-1,)).astype(dtype)
+    groups = digits.reshape(*digits.shape[:-1], digits.shape[-1] // count, count)
+    return (groups * np.array([radix**k for k in range(count)], dtype)).sum(-1, dtype=dtype)
+
+
+@op()
+def pack_codes(codes: Index, radix: int, group_size: int = 1, axis: int = -1, dtype: DType = _UINT8) -> Array:
+    """Codes below `radix` packed along an axis into unsigned words of `dtype`.
+
+    Each group of codes is the digits of a number, which takes the fewest bits that hold any such number.
+    """
+    width, wide = _group_layout(radix, group_size)
+    require_range(codes, 0, radix, f"got the code {{value}} for a radix of {radix}")
+    rows = xp.moveaxis(codes, one_axis(codes, axis), -1)
+    bits = _digits(_numbers(rows, radix, group_size, wide), 2, width)
+    return xp.moveaxis(_numbers(bits, 2, 8 * dtype.itemsize, dtype), -1, axis)
+
+
+@op()
+def unpack_codes(words: Index, count: Static[int], radix: int, group_size: int = 1, axis: int = -1) -> Array:
+    """The `count` uint8 codes along an axis that `pack_codes` made these words of."""
+    need_sizes([count])
+    width, wide = _group_layout(radix, group_size)
+    rows = xp.moveaxis(words, one_axis(words, axis), -1)
+    used, word = -(-count // group_size) * width, 8 * words.dtype.itemsize
+    if rows.shape[-1] != (needed := -(-used // word)):
+        raise shape_problem(f"needs {needed} words for {count} codes, but {{}} has {rows.shape[-1]}", words)
+    groups = _numbers(_digits(rows, 2, word)[..., :used], 2, width, wide)
+    return xp.moveaxis(_digits(groups, radix, group_size)[..., :count].astype(_UINT8), -1, axis)
