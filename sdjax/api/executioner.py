@@ -1,16 +1,15 @@
 """Java's `GraphExecutioner`: running graphs with a choice of outputs, checks for NaN, and timings."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import auto
-from typing import Any
 
 from sdjax.api.samediff import Feeds, SameDiff
 from sdjax.ir.dtypes import HostArray
 from sdjax.ir.enums import Choice
 from sdjax.ir.errors import GraphError
-from sdjax.ir.graph import Node, Value
-from sdjax.lowering.stepwise import panic, run_stepwise
+from sdjax.ir.graph import Value
+from sdjax.lowering.panic import panic
+from sdjax.lowering.stepwise import Execution, run_stepwise
 
 
 class OutputMode(Choice):
@@ -62,10 +61,10 @@ class GraphExecutioner:
             return sd.output(feeds, [value.name for value in outputs])
         timings = {}
 
-        def observe(node: Node, values: Mapping[Value, Any], seconds: float) -> None:
-            timings[node.outputs[0].name] = 1000 * seconds
+        def observe(execution: Execution) -> None:
+            timings[execution.node.outputs[0].name] = 1000 * execution.seconds
             if mode is not ProfilingMode.DISABLED:
-                panic(node, values, nan=mode is not ProfilingMode.INF_PANIC, inf=mode is not ProfilingMode.NAN_PANIC)
+                panic(execution, nan=mode is not ProfilingMode.INF_PANIC, inf=mode is not ProfilingMode.NAN_PANIC)
 
         results = run_stepwise(sd._runtime, outputs, sd._fed(feeds), observe)
         if configuration.gather_timings:

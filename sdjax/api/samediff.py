@@ -26,8 +26,9 @@ from sdjax.lowering.feeds import unknown_feed
 from sdjax.lowering.function import GraphFunction
 from sdjax.lowering.gradients import gradients
 from sdjax.lowering.options import read_device, read_precision
+from sdjax.lowering.panic import panic
 from sdjax.lowering.runtime import Runtime
-from sdjax.lowering.stepwise import panic, run_stepwise
+from sdjax.lowering.stepwise import run_stepwise
 from sdjax.ops.inference import type_of
 from sdjax.passes.matching import OpPredicate
 from sdjax.train.config import TrainingConfig, rename_in
@@ -207,9 +208,7 @@ class SameDiff(Tuning, Explaining):
         values, fed = tuple(wanted.values()), self._fed(feeds)
         if not self._debug_mode:
             return keyed(wanted, self._runtime.output(values, fed, training), asked)
-        results = run_stepwise(
-            self._runtime, values, fed, lambda n, seen, _: panic(n, seen, nan=True, inf=False), training
-        )
+        results = run_stepwise(self._runtime, values, fed, panic, training)
         return keyed(wanted, results, asked)
 
     def batch_output(

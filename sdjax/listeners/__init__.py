@@ -1,6 +1,14 @@
 """Watching and steering training: the listener protocol, what it reports, and the built-in listeners."""
 
-from sdjax.listeners.protocol import At, BaseListener, Listener, ListenerResponse, Operation
+from sdjax.listeners.protocol import (
+    At,
+    BaseListener,
+    Listener,
+    ListenerResponse,
+    ListenerVariables,
+    OpContext,
+    Operation,
+)
 from sdjax.listeners.records import History, Loss, LossCurve
 from sdjax.listeners.score import ScoreListener
 
@@ -10,8 +18,10 @@ __all__ = [
     "History",
     "Listener",
     "ListenerResponse",
+    "ListenerVariables",
     "Loss",
     "LossCurve",
+    "OpContext",
     "Operation",
     "ScoreListener",
 ]

@@ -16,6 +16,7 @@ from sdjax.lowering.control import HANDLERS
 from sdjax.lowering.effects import Effects, Update
 from sdjax.lowering.frame import Frame, Mode
 from sdjax.lowering.plan import Plan, Step
+from sdjax.lowering.remat import in_segments
 from sdjax.ops import OPS
 from sdjax.ops.apply import apply
 from sdjax.ops.context import Context
@@ -28,7 +29,7 @@ def evaluate(
     fixed: Mapping[Value, Any],
     mode: Mode,
     nudges: Mapping[Value, jax.Array] | None = None,
-    after_step: Callable[[Frame, Step], None] | None = None,
+    drive: Callable[[Frame], None] | None = None,
 ) -> tuple[list[jax.Array], Effects]:
     """The plan's outputs and effects.
 
@@ -36,16 +37,16 @@ def evaluate(
         arguments: The weights and feeds: tracers, or arrays for a run op by op.
         fixed: The NumPy arrays that the program is specialised to.
         nudges: Zeros to add to some values, which gives differentiation a handle on any tensor.
-        after_step: Called after each step outside any region.
+        drive: Runs the plan's steps in its own way, such as one at a time.
     """
     frame = Frame(plan, mode, _interpret, {**plan.baked, **fixed}, {**plan.baked, **arguments}, nudges or {})
     frame.device.update({v: frame.array(v) + nudge for v, nudge in frame.nudges.items() if v in frame.device})
     precision = mode.precision or jax.default_matmul_precision.value
     with jax.default_matmul_precision(precision), jax.numpy_rank_promotion("allow"):
-        for step in plan.steps:
-            _interpret(frame, [step])
-            if after_step:
-                after_step(frame, step)
+        if drive or mode.remat:
+            (drive or in_segments)(frame)
+        else:
+            _interpret(frame, plan.steps)
     return [frame.array(value) for value in plan.outputs], frame.effects
 
 

@@ -29,6 +29,7 @@ class Mode(NamedTuple):
     forward: bool = False  # it may be differentiated in forward mode too
     kernels: Hashable = None  # which kernels the user has opted in to
     autocast: DType | None = None  # the dtype of products under mixed precision
+    remat: bool = False  # the backward pass computes activations again
 
 
 class Report(NamedTuple):

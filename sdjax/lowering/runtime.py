@@ -83,7 +83,12 @@ class Runtime:
     def output(self, outputs: tuple[Value, ...], fed: Mapping[Value, Any], training: bool = False) -> list[HostArray]:
         """The values of `outputs`, as NumPy arrays that belong to the caller."""
         plan, mode = self.plan(outputs), self.mode(training)
-        return [to_host(result).copy() for result in self.run(plan, self.inputs(plan, fed, mode), mode)]
+        return [self.result(result) for result in self.run(plan, self.inputs(plan, fed, mode), mode)]
+
+    @staticmethod
+    def result(found: Any) -> Any:
+        """What the caller gets for one of a run's results."""
+        return to_host(found).copy()
 
     def mode(self, training: bool = False, **options: Any) -> Mode:
         return Mode(self.precision, training, kernels=self.kernels, **options)

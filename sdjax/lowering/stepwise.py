@@ -1,68 +1,182 @@
-"""Running a graph op by op, so that each result can be looked at as it appears."""
+"""Running a graph op by op, forward and backward, so that each result can be looked at as it appears."""
 
 import time
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from sdjax.ir.dtypes import HostArray, kind_of
-from sdjax.ir.errors import NonFiniteError, printable
+from sdjax.ir.dtypes import HostArray
 from sdjax.ir.graph import Node, Value
-from sdjax.lowering.checks import verify
+from sdjax.ir.types import TensorType
+from sdjax.lowering.checks import float_dtype, verify
+from sdjax.lowering.effects import Effects
 from sdjax.lowering.evaluate import evaluate
-from sdjax.lowering.frame import Frame
-from sdjax.lowering.plan import Step
-from sdjax.lowering.runtime import Runtime
+from sdjax.lowering.feeds import prepare
+from sdjax.lowering.frame import Frame, Mode
+from sdjax.lowering.plan import Plan, Step, all_steps
+from sdjax.lowering.runtime import Inputs, Runtime
+from sdjax.ops.promotion import Weak
 
-Observer = Callable[[Node, Mapping[Value, Any], float], None]
+Arrays = dict[Value, Any]
+
+
+class Execution(NamedTuple):
+    """One op as it runs. Backward, its inputs are the gradients of the node's results, and its outputs theirs."""
+
+    node: Node
+    backward: bool
+    inputs: Arrays
+    outputs: Arrays | None = None  # None before it has run
+    seconds: float = 0.0
+
+
+# Called before and after each op. After one, it may return other outputs to go on with.
+Observer = Callable[[Execution], Sequence[Any] | None]
+
+
+class _Entry(NamedTuple):
+    node: Node
+    inputs: list[Value]
+    outputs: Arrays
+    pull_back: Any
 
 
 def run_stepwise(
     runtime: Runtime, outputs: tuple[Value, ...], fed: Mapping[Value, Any], observe: Observer, training: bool = False
 ) -> list[HostArray]:
-    """As `Runtime.output`, calling `observe(node, all values so far, seconds)` after each op on the device.
-
-    A branch or a loop counts as one op.
-    """
+    """As `Runtime.output`. A branch or a loop counts as one op, and shape arithmetic on the host as none."""
     plan, mode = runtime.plan(outputs), runtime.mode(training)
     inputs = runtime.inputs(plan, fed, mode)
-    mode = runtime.counted(plan, inputs, mode)
-    started = time.perf_counter()
-
-    def after_step(frame: Frame, step: Step) -> None:
-        nonlocal started
-        verify(frame.effects.checks, inputs.feeds)
-        frame.effects.checks.clear()
-        if not step.on_host:
-            jax.block_until_ready([frame.device[value] for value in step.node.outputs])
-            observe(step.node, frame.device, time.perf_counter() - started)
-        started = time.perf_counter()
-
-    with runtime.lock, runtime.scope(plan):
-        arrays = runtime.weights(plan.weights) + runtime.place([inputs.feeds[value] for value in plan.feeds])
-        arguments = dict(zip((*plan.weights, *plan.feeds), arrays, strict=True))
-        results, effects = evaluate(plan, arguments, inputs.fixed, mode, after_step=after_step)
+    with runtime.lock:
+        results, effects = Tape(runtime, plan, inputs, observe).forward(runtime.counted(plan, inputs, mode))
         runtime.commit(effects, inputs.feeds)
-        return [np.array(result) for result in results]
+        return [runtime.result(result) for result in results]
 
 
-def panic(node: Node, values: Mapping[Value, Any], *, nan: bool, inf: bool) -> None:
-    """Raise if one of the node's results holds what is looked for."""
-    for value in node.outputs:
-        for array in map(np.asarray, jax.tree.leaves(values[value])):
-            if kind_of(array.dtype) in "fc" and (bad := (nan & np.isnan(array)) | (inf & np.isinf(array))).any():
-                sources = "".join(_span(each, values[each]) for each in dict.fromkeys(node.inputs) if each in values)
-                raise NonFiniteError(
-                    f"{node!r} gave {array[bad][0]} in {int(bad.sum())} of {array.size} elements."
-                    f"{sources}\n  {node.origin}"
-                )
+class Tape:
+    """One run op by op, which records what it needs for the gradients with respect to `wrt`."""
+
+    def __init__(
+        self, runtime: Runtime, plan: Plan, inputs: Inputs, observe: Observer, wrt: Collection[Value] = ()
+    ) -> None:
+        self._runtime, self._plan, self._inputs, self._observer, self._wrt = runtime, plan, inputs, observe, wrt
+        self._settings = jax.enable_x64.value, jax.default_matmul_precision.value
+        self._varying = set(wrt)
+        self._entries: list[_Entry] = []
+        self._values: Arrays = {}
+
+    def forward(self, mode: Mode) -> tuple[list[Any], Effects]:
+        runtime, plan = self._runtime, self._plan
+        with runtime.lock, runtime.scope(plan):
+            arrays = runtime.weights(plan.weights) + runtime.feeds(plan, self._inputs.feeds)
+            arrays = [runtime.place(x) if isinstance(x, np.ndarray) and x.dtype.kind != "O" else x for x in arrays]
+            arguments = dict(zip((*plan.weights, *plan.feeds), arrays, strict=True))
+            return evaluate(plan, arguments, self._inputs.fixed, mode, drive=self._drive)
+
+    def backward(self, seeds: Mapping[Value, Any]) -> Arrays:
+        """The gradients of sum(tensor * seed), after `forward`. A seed of None stands for ones."""
+        with self._runtime.scope(self._plan):
+            found = {value: _seed(value, self._values[value], seed) for value, seed in seeds.items()}
+            while self._entries:
+                node, inputs, outputs, pull_back = self._entries.pop()
+                if arrived := {value: found[value] for value in outputs if value in found}:
+                    self._observe(Execution(node, True, arrived))
+                    started = time.perf_counter()
+                    cotangents = [found[v] if v in found else _zeros(result) for v, result in outputs.items()]
+                    parts = dict(zip(inputs, jax.block_until_ready(pull_back(cotangents)), strict=True))
+                    parts = self._done(Execution(node, True, arrived, parts, time.perf_counter() - started))
+                    found |= {
+                        v: jax.tree.map(_add, found[v], part) if v in found else part for v, part in parts.items()
+                    }
+            return {value: found[value] if value in found else _zeros(self._values[value]) for value in self._wrt}
+
+    def _drive(self, frame: Frame) -> None:
+        self._values = frame.device
+        frame.device.update({value: frame.array(value) for value in self._wrt if value in frame.device})
+        for step in frame.plan.steps:
+            if step.on_host:
+                frame.interpret(frame, [step])
+                continue
+            node = step.node
+            sides = [
+                (v, frame.host if known else frame.device) for v, known in zip(node.inputs, step.from_host, strict=True)
+            ]
+            inputs = {v: x.array if isinstance(x := side[v], Weak) else x for v, side in sides if v in side}
+            self._observe(Execution(node, False, inputs))
+            started = time.perf_counter()
+            self._record(frame, step)
+            outputs = jax.block_until_ready([frame.device[value] for value in node.outputs])
+            seconds = time.perf_counter() - started
+            verify(frame.effects.checks, self._inputs.feeds)
+            frame.effects.checks.clear()
+            done = Execution(node, False, inputs, dict(zip(node.outputs, outputs, strict=True)), seconds)
+            frame.device.update(self._done(done))
+
+    def _record(self, frame: Frame, step: Step) -> None:
+        # A gradient node runs other steps again, so it also reads what they read.
+        read = dict.fromkeys(value for each in all_steps([step]) for value in each.node.inputs)
+        varying = [value for value in read if value in self._varying and value in frame.device]
+        if not varying:
+            frame.interpret(frame, [step])
+            return
+        floats: list[Value] = []
+
+        def run(*arrays: Any) -> Any:
+            device = {**frame.device, **dict(zip(varying, arrays, strict=True))}
+            inner = replace(frame, device=device, keys={**frame.keys}, effects=Effects([], []))
+            inner.interpret(inner, [step])
+            results = {value: inner.device[value] for value in step.node.outputs}
+            floats.extend(value for value, result in results.items() if any(map(_is_inexact, jax.tree.leaves(result))))
+            return [results.pop(value) for value in floats], (list(results.values()), inner.effects)
+
+        results, pull_back, (others, effects) = jax.vjp(run, *(frame.device[v] for v in varying), has_aux=True)
+        outputs = dict(zip(floats, results, strict=True))
+        frame.device.update(outputs)
+        frame.device.update(zip([v for v in step.node.outputs if v not in outputs], others, strict=True))
+        frame.effects.checks.extend(effects.checks)
+        frame.effects.updates.extend(effects.updates)
+        self._varying.update(floats)
+        self._entries.append(_Entry(step.node, varying, outputs, pull_back))
+
+    def _done(self, execution: Execution) -> Arrays:
+        assert execution.outputs is not None
+        if (changed := self._observe(execution)) is None:
+            return execution.outputs
+        return {
+            value: jnp.asarray(prepare(value, TensorType(old.dtype, old.shape), new, "a listener's result"))
+            for (value, old), new in zip(execution.outputs.items(), changed, strict=True)
+        }
+
+    def _observe(self, execution: Execution) -> Sequence[Any] | None:
+        with self._outside():
+            return self._observer(execution)
+
+    @contextmanager
+    def _outside(self) -> Iterator[None]:
+        """The caller's own JAX settings, for the caller's own code."""
+        with jax.enable_x64(self._settings[0]), jax.default_matmul_precision(self._settings[1]):
+            yield
 
 
-def _span(value: Value, found: Any) -> str:
-    arrays = jax.tree.leaves(found)
-    if len(arrays) != 1 or not (array := np.asarray(arrays[0])).size or kind_of(array.dtype) == "c":
-        return ""
-    with np.errstate(invalid="ignore"):
-        return f"\n  its input {printable(value.name)} runs from {array.min()} to {array.max()}"
+def _is_inexact(array: Any) -> bool:
+    return hasattr(array, "dtype") and jnp.issubdtype(array.dtype, jnp.inexact)
+
+
+def _zeros(tree: Any) -> Any:
+    return jax.tree.map(lambda x: jnp.zeros_like(x) if _is_inexact(x) else np.zeros(x.shape, jax.dtypes.float0), tree)
+
+
+def _add(a: Any, b: Any) -> Any:
+    return a + b if _is_inexact(a) else a
+
+
+def _seed(target: Value, result: Any, cotangent: Any) -> Any:
+    wanted = TensorType(float_dtype(target, result), result.shape)
+    return (
+        jnp.ones_like(result) if cotangent is None else jnp.asarray(prepare(target, wanted, cotangent, "the cotangent"))
+    )

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from sdjax.ir.dtypes import HostArray
-from sdjax.ir.errors import ArgumentError, FeedError, UnsupportedError, count, listing
+from sdjax.ir.errors import ArgumentError, FeedError, count
 from sdjax.ir.graph import Value
 from sdjax.listeners.protocol import At, Listener, ListenerResponse, Model, Operation
 from sdjax.listeners.records import History, Loss, LossCurve
@@ -63,11 +63,6 @@ def read_listeners(listeners: Any) -> list[Any]:
     for listener in found:
         if isinstance(listener, type) or not any(hasattr(listener, name) for name in _CALLBACKS):
             raise ArgumentError(f"{listener!r} is no listener: pass an instance of sdjax.listeners.Listener.")
-        if unheard := [name for name in _OTHER_TIERS if hasattr(listener, name)]:
-            raise UnsupportedError(
-                f"{type(listener).__name__} defines {listing(unheard)}, which fit would never call: "
-                "listeners get losses and counters, not activations or updates."
-            )
     return found
 
 

@@ -1,0 +1,40 @@
+"""Rematerialisation: the backward pass computes activations again, a run of ops at a time, and does not keep them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+
+from sdjax.lowering.effects import Effects
+from sdjax.lowering.frame import Frame
+from sdjax.lowering.plan import Step
+
+
+def in_segments(frame: Frame) -> None:
+    """Run the plan's steps as about √n runs of √n, which keeps the fewest activations."""
+    steps = frame.plan.steps
+    length = math.isqrt(2 * len(steps)) or 1
+    for start in range(0, len(steps), length):
+        _segment(frame, steps[start : start + length])
+
+
+def _segment(frame: Frame, steps: Sequence[Step]) -> None:
+    traced = []
+
+    def run() -> Any:
+        inner = replace(frame, device={**frame.device}, keys={**frame.keys}, effects=Effects([], []))
+        inner.interpret(inner, steps)
+        for value, result in inner.device.items():
+            if value not in frame.device:
+                if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(result)):
+                    traced.append(value)
+                else:
+                    frame.device[value] = result
+        return [inner.device[value] for value in traced], inner.effects
+
+    results, effects = jax.checkpoint(run)()
+    frame.device.update(zip(traced, results, strict=True))
+    frame.effects.checks.extend(effects.checks)
+    frame.effects.updates.extend(effects.updates)
