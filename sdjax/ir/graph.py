@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import auto
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 from sdjax.ir.enums import Choice
 from sdjax.ir.errors import ArgumentError, GraphError, UnknownNameError, did_you_mean
@@ -84,6 +85,9 @@ class Node:
         return f"{self.op} {self.outputs[0].name!r}"
 
 
+LIVE: WeakSet[Graph] = WeakSet()  # so that a custom op that is defined again can outdate the graphs that use it
+
+
 class Graph:
     """Named values and the nodes that compute them, those of branches and loop bodies too, oldest first."""
 
@@ -100,6 +104,7 @@ class Graph:
         self.attachments: dict[str, bytes] = {}  # what an importer keeps for a writer
         self._by_name: dict[str, Value] = {}
         self._suffixes: dict[str, int] = {}
+        LIVE.add(self)
 
     def get(self, name: str) -> Value | None:
         return self._by_name.get(name) or self.aliases.get(name)

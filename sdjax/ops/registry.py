@@ -29,7 +29,21 @@ class Op:
         return next((name for name, param in self.params.items() if param.measured), "")
 
 
-OPS: dict[str, Op] = {}
+class _Table(dict[str, Op]):
+    """The built-in ops. A lookup also finds users' own, which iteration leaves out."""
+
+    def __missing__(self, name: str) -> Op:
+        return CUSTOM[name]
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or name in CUSTOM
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+
+CUSTOM: dict[str, Op] = {}  # users' own ops, whose names begin with "custom."
+OPS: dict[str, Op] = _Table()
 _TAKEN: set[str] = set()
 
 
