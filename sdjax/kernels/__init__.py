@@ -1,1 +1,1 @@
-"""Pallas kernels, for ops that `jax.lax` cannot express. No op needs one yet."""
+"""Pallas kernels, as JAX functions that can be differentiated in both modes. `ops/stand_ins.py` gives them ops."""

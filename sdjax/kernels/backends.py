@@ -1,0 +1,83 @@
+"""Launching a kernel on whichever platform its program is lowered for, and all that differs between JAX versions.
+
+jax     `pallas_call` on a GPU
+0.10    Mosaic GPU, unless it is given Triton's `CompilerParams`
+0.11    The same, but both routes warn as deprecated, and `pl.dot` does too
+0.12    Triton alone, which still warns. `pl.dot` is gone, and lowering needs a GPU or an `AbstractDevice`.
+
+So kernels always name Triton, multiply with `dot`, and load blocks whose sizes are powers of two. They pad their
+operands to whole blocks, because Triton masks a block that crosses an array's end only in the newest versions.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+Backend: TypeAlias = Literal["interpreter", "triton", "mosaic"]
+
+BACKENDS: dict[str, Backend] = {"cpu": "interpreter", "cuda": "triton", "rocm": "triton", "tpu": "mosaic"}
+
+
+def on_any_platform(run: Callable[..., Any], *operands: Any) -> Any:
+    """`run(backend, *operands)`, for the platform that the program is lowered for, which tracing cannot know.
+
+    Call it under `jit`: outside, JAX would go by the default device and not by that of the operands.
+    """
+    branches = {backend: functools.partial(run, backend) for backend in BACKENDS.values()}
+    compiled = {platform: branches[backend] for platform, backend in BACKENDS.items() if backend != "interpreter"}
+    return lax.platform_dependent(*operands, default=branches["interpreter"], **compiled)
+
+
+def launch(
+    backend: Backend,
+    body: Callable[..., None],
+    *operands: Any,
+    out_shape: Any,
+    warps: int | None = None,
+    stages: int | None = None,
+    **options: Any,
+) -> Any:
+    """`pallas_call(body, out_shape, **options)(*operands)`. `warps` and `stages` tune Triton."""
+    from jax.experimental import pallas as pl  # it would slow down `import sdjax`
+    from jax.experimental.pallas import triton
+
+    if backend == "triton":
+        options["compiler_params"] = triton.CompilerParams(num_warps=warps, num_stages=stages)
+    # Under the 64-bit scope of `output` and `fit`, every literal and index would be too wide for a TPU.
+    wide = any(np.dtype(x.dtype).itemsize > 4 for x in jax.tree.leaves((operands, out_shape)))
+    with jax.enable_x64(wide and jax.enable_x64.value):
+        return pl.pallas_call(body, out_shape, interpret=backend == "interpreter", **options)(*operands)
+
+
+def scalars(backend: Backend) -> Any:
+    """The block spec of a whole operand that is read one element at a time."""
+    from jax.experimental import pallas as pl
+    from jax.experimental.pallas import tpu
+
+    return pl.BlockSpec(memory_space=tpu.SMEM) if backend == "mosaic" else pl.BlockSpec()
+
+
+def dot(backend: Backend, x: Array, y: Array, axes: tuple[int, int]) -> Array:
+    """The float32 product of two blocks along `axes`, taken in the dtype of y."""
+    precision = None if y.dtype == np.float32 else lax.Precision.DEFAULT
+    if backend == "mosaic" and precision is None and jax.default_matmul_precision.value in ("high", "tensorfloat32"):
+        precision = lax.Precision.HIGHEST  # Mosaic has nothing between one pass and all
+    numbers = ((axes[:1], axes[1:]), ((), ()))
+    return lax.dot_general(x.astype(y.dtype), y, numbers, precision, preferred_element_type=np.float32)
+
+
+def power_of_two(size: int, least: int = 1) -> int:
+    """The first power of two from `size` and `least` on."""
+    return 1 << (max(size, least) - 1).bit_length()
+
+
+def padded(x: Array, *multiples: int, fill: float = 0) -> Array:
+    """x with its last axes extended to these multiples."""
+    ends = [-size % multiple for size, multiple in zip(x.shape[-len(multiples) :], multiples, strict=True)]
+    widths = [(0, 0)] * (x.ndim - len(ends)) + [(0, end) for end in ends]
+    return jnp.pad(x, widths, constant_values=np.asarray(fill, x.dtype)) if any(ends) else x
