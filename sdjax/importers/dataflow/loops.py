@@ -1,0 +1,262 @@
+"""Making a loop into the node that suits it: a scan if shapes and constants bound its steps, else a while loop.
+
+A scan has a reverse mode under any caller's `grad`. The rows that it reads and writes at its counter become its
+`xs` and `ys`, whose gradients cost one row a step and not a whole array.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from sdjax.importers.dataflow.values import as_list, branch_node, constant, is_settled, operands, plain
+from sdjax.ir.copying import rewired
+from sdjax.ir.graph import SCAN, WHILE, Node, Region, Value, VariableType, ancestors
+from sdjax.ir.origin import Origin
+from sdjax.ops import regions
+from sdjax.ops.builder import Builder
+
+_COMPARISONS = {"lt": (0, 0), "lte": (0, 1), "gt": (1, 0), "gte": (1, 1)}  # the counter's position, and the slack
+_MOST_IDLE_STEPS = 1000  # a greater constant bound on a loop that may stop early is a safeguard, not its length
+
+
+class _Bound(NamedTuple):
+    """The test `counter < limit + slack`."""
+
+    counter: Value
+    limit: Value
+    slack: int
+
+
+class Draft:
+    """A loop in the making. Its condition and its step share the open body and its parameters, until `finish`."""
+
+    def __init__(self, builder: Builder, origin: Origin) -> None:
+        self.builder, self.graph, self.origin = builder, builder.graph, origin
+        self.token = builder.body
+        self.starts: dict[Value, Value] = {}  # by parameter
+        self.updates: dict[Value, Value] = {}
+        self._first_node, self._first_value = len(self.graph.nodes), len(self.graph.values)
+
+    def variable(self, start: Value) -> Value:
+        param = self._parameter(start, self.token)
+        self.starts[param] = start
+        return param
+
+    def end_condition(self, going: Value) -> None:
+        self.going, self._tested = going, set(self.graph.values[self._first_value :])
+
+    def finish(self, updates: Mapping[Value, Value]) -> dict[Value, Value]:
+        """The final value of each variable, given its value after one step. Call it once the body is closed."""
+        same = {param: start for param, start in self.starts.items() if plain(updates.get(param, param)) is param}
+        self.updates = {param: value for param, value in updates.items() if param not in same}
+        self._substitute(same)
+        for param in same:
+            self._retire(param)
+        if not self.updates:
+            return same
+        tests = self._conjuncts(self.going)
+        bounds = [bound for test in tests if (bound := self._bound(test))]
+        exact = len(bounds) == len(tests)
+        limits = (constant(self.graph, bound.limit) for bound in bounds)
+        if not exact and all(limit is not None and limit.max(initial=0) > _MOST_IDLE_STEPS for limit in limits):
+            finals = self._while()
+        else:
+            counts = [self._count(bound) for bound in bounds]
+            length = self._call("maximum", counts[0], 0)
+            for count in counts[1:]:
+                length = self._call("clip", length, 0, self._call("maximum", count, 0))
+            finals = self._scan(length) if exact else self._masked_scan(length)
+        return same | finals
+
+    def _call(self, op: str, *args: Any, **kwargs: Any) -> Value:
+        return self.builder.call(op, self.origin, *args, **kwargs)
+
+    def _parameter(self, source: Value, token: object, *, one_row: bool = False) -> Value:
+        param = regions.parameter(self.builder, source, self.origin, one_row=one_row)
+        param.body = token
+        return as_list(param, source.type.is_list and not one_row)
+
+    def _retire(self, param: Value) -> None:
+        """Make a parameter that nothing reads any more an ordinary copy of its start."""
+        node = Node("identity", (self.starts[param],), ("x",), {}, (param,), self.origin, self.graph.next_serial())
+        param.node, param.stands_for, param.kind = node, None, VariableType.ARRAY
+        self.graph.nodes.append(node)
+
+    def _substitute(self, others: Mapping[Value, Value], among: set[Value] | None = None) -> None:
+        """Have the loop, or just the nodes that compute `among`, read other values in the place of some."""
+        if not others:
+            return
+
+        def new(value: Value) -> Value:
+            return others.get(value, value)
+
+        for position, node in enumerate(self.graph.nodes[self._first_node :], self._first_node):
+            if (among is None or node.outputs[0] in among) and not others.keys().isdisjoint(node.reads()):
+                self.graph.nodes[position] = node = rewired(node, new)
+                for value in node.outputs:
+                    value.node = node
+        for value in self.graph.values[self._first_value :]:
+            if value.stands_for and (among is None or value in among):
+                value.stands_for = new(value.stands_for[0]), value.stands_for[1]
+        self.going = new(self.going)
+        if among is None:
+            self.updates = {param: new(value) for param, value in self.updates.items()}
+
+    def _own_nodes(self, values: Iterable[Value]) -> list[Node]:
+        return ancestors(values, _NotOf(self.token))
+
+    def _varies(self, value: Value) -> bool:
+        nodes = self._own_nodes([value])
+        read = (value, *(each for node in nodes for each in node.inputs))
+        return any(each in self.updates for each in read) or any(node.regions for node in nodes)
+
+    def _hoisted(self, value: Value) -> Value:
+        """`value`, which does not vary, with the nodes that compute it moved out of the loop."""
+        for node in self._own_nodes([value]):
+            for result in node.outputs:
+                result.body = self.builder.body
+        return value
+
+    def _conjuncts(self, test: Value) -> list[Value]:
+        found, pending = [], [test]
+        while pending:
+            parts = operands(test := pending.pop(), "logical_and")
+            pending += parts
+            found += [] if parts else [test]
+        return found
+
+    def _stride(self, param: Value) -> int | None:
+        """What each step adds to a variable, if it is a counter."""
+        terms = operands(self.updates[param], "add") if param in self.updates else []
+        if param not in terms or not is_settled(self.starts[param]):
+            return None
+        stride = constant(self.graph, terms[terms[0] is param])
+        return (
+            int(stride) if stride is not None and not stride.ndim and stride.dtype.kind == "i" and stride > 0 else None
+        )
+
+    def _bound(self, test: Value) -> _Bound | None:
+        for op, (position, slack) in _COMPARISONS.items():
+            if sides := operands(test, op):
+                counter, limit = sides[position], sides[1 - position]
+                if self._stride(counter) and is_settled(limit) and not self._varies(limit):
+                    return _Bound(counter, limit, slack)
+        return None
+
+    def _count(self, bound: _Bound) -> Value:
+        limit, start = (
+            self._call("cast", v, "int64") for v in (self._hoisted(bound.limit), self.starts[bound.counter])
+        )
+        stride = self._stride(bound.counter) or 1
+        distance = self._call("add", self._call("sub", limit, start), bound.slack + stride - 1)
+        return self._call("reshape", self._call("floor_div", distance, stride), ())
+
+    def _move(self, values: Iterable[Value], token: object) -> None:
+        for value in values:
+            if value.body is self.token and value not in self.starts:
+                value.body = token
+
+    def _while(self) -> dict[Value, Value]:
+        params, token = tuple(self.updates), object()
+        self._move(self._tested, token)
+        own = {param: self._parameter(self.starts[param], token) for param in params}
+        self._substitute(own, self._tested)
+        parts = [Region(tuple(own.values()), (self.going,)), Region(params, tuple(self.updates.values()))]
+        captured = regions.captures(parts, [token, self.token])
+        return self._node(WHILE, {"captured": captured}, {"max_iterations": None}, parts)[0]
+
+    def _masked_scan(self, length: Value) -> dict[Value, Value]:
+        """A scan whose steps do nothing once the condition fails."""
+        params, token = tuple(self.updates), object()
+        self._move((v for v in self.graph.values[self._first_value :] if v not in self._tested), token)
+        sides = [Region((), tuple(self.updates.values())), Region((), params)]
+        self.builder.bodies.append(self.token)
+        results = branch_node(self.builder, self.going, sides, [token, object()], self.origin)
+        self.builder.bodies.pop()
+        return self._scan_node(Region(params, tuple(results)), [], length)[0]
+
+    def _scan(self, length: Value) -> dict[Value, Value]:
+        positions = {}
+        for param in self.updates:
+            if stride := self._stride(param):
+                steps = self._call("mul", self._call("range", 0, length, 1, "int64"), stride)
+                positions[param] = self._call("add", steps, self.starts[param])
+        rows: dict[Value, Value] = {}
+        for node in self._own_nodes(self.updates.values()):
+            if (xs := self._rows_read(node, positions)) is not None:
+                rows[node.outputs[0]] = self._parameter(xs, self.token, one_row=True)
+        self._substitute(rows)
+        writes = self._row_writes(positions)
+        for param in writes:
+            del self.updates[param]
+            self._retire(param)
+        ys = [node.given("items")[0] for node in writes.values()]
+        step = Region((*self.updates, *rows.values()), (*self.updates.values(), *ys))
+        sources = [row.stands_for[0] for row in rows.values() if row.stands_for]
+        finals, stacked = self._scan_node(step, sources, length)
+        for (param, node), items in zip(writes.items(), stacked, strict=True):
+            if node.op == "list_append":
+                finals[param] = as_list(self._call("list_append", self.starts[param], items, stacked=True))
+            else:
+                where = positions[plain(node.given("indices")[0])]
+                reach = where if node.given("reach") else None
+                finals[param] = as_list(self._call("list_write", self.starts[param], where, items, reach))
+        return finals
+
+    def _rows_read(self, node: Node, positions: Mapping[Value, Value]) -> Value | None:
+        """All the rows that a node reads in turn, if it reads a fixed array at a counter."""
+        by_row = node.op == "list_gather" or (node.op == "gather" and node.attrs.get("axis") == 0)
+        if not by_row or node.after or len(node.inputs) != 2:
+            return None
+        array, counter = map(plain, node.inputs)
+        if array.body is self.token or counter not in positions:
+            return None
+        tensor = operands(array, "list_unstack")
+        return self._call("gather" if tensor else node.op, *(tensor or [array]), positions[counter])
+
+    def _row_writes(self, positions: Mapping[Value, Value]) -> dict[Value, Node]:
+        """The tensor arrays that each step only adds a row to, with the nodes that do so."""
+        nodes = [node for node in self._own_nodes(self.updates.values()) if node.op != "identity" or node.after]
+        uses = Counter(map(plain, (*self.updates.values(), *(value for node in nodes for value in node.inputs))))
+        writes = {}
+        for param, update in self.updates.items():
+            node = plain(update).node
+            if node is None or node.op not in ("list_write", "list_append") or node.after or node.attrs.get("stacked"):
+                continue
+            at_counter = all(plain(index) in positions for index in (*node.given("indices"), *node.given("reach")))
+            if at_counter and plain(node.inputs[0]) is param and uses[param] == uses[plain(update)] == 1:
+                writes[param] = node
+        return writes
+
+    def _scan_node(self, step: Region, xs: list[Value], length: Value) -> tuple[dict[Value, Value], Sequence[Value]]:
+        inputs = {"xs": xs, "length": [length], "captured": regions.captures([step], [self.token])}
+        return self._node(SCAN, inputs, {"length": None, "reverse": False}, [step])
+
+    def _node(
+        self, op: str, inputs: Mapping[str, Sequence[Value]], attrs: Mapping[str, Any], parts: Sequence[Region]
+    ) -> tuple[dict[Value, Value], Sequence[Value]]:
+        """The final values of the variables that are left, and the node's other results."""
+        inputs = {"init": [self.starts[param] for param in self.updates], **inputs}
+        count = len(parts[-1].results)
+        outputs = regions.structural(self.builder, op, inputs, attrs, count, self.origin, None, parts)
+        # What was added outside the loop while it was finished goes before it, so that the graph stays in order.
+        outer, nodes, values = (None, self.builder.body), self.graph.nodes, self.graph.values
+        nodes[self._first_node : -1] = sorted(
+            nodes[self._first_node : -1], key=lambda n: n.outputs[0].body not in outer
+        )
+        values[self._first_value : -count] = sorted(
+            values[self._first_value : -count],
+            key=lambda value: (value.body not in outer, value.body is not self.token or not value.stands_for),
+        )
+        finals = {
+            param: as_list(value, param.type.is_list) for param, value in zip(self.updates, outputs, strict=False)
+        }
+        return finals, outputs[len(finals) :]
+
+
+class _NotOf:
+    def __init__(self, token: object) -> None:
+        self.token = token
+
+    def __contains__(self, value: Any) -> bool:
+        return value.body is not self.token
