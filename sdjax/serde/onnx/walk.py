@@ -1,0 +1,189 @@
+"""Going back from the outputs, and writing each node as its source or by its rule."""
+
+from collections import ChainMap
+from collections.abc import Sequence
+
+import numpy as np
+import onnx
+
+from sdjax.ir.errors import SdjaxError, UnsupportedError, printable
+from sdjax.ir.graph import STRUCTURAL, Graph, Node, Region, Value, VariableType, ancestors
+from sdjax.ir.types import TensorType
+from sdjax.ops import OPS
+from sdjax.ops.apply import apply
+from sdjax.ops.context import Context
+from sdjax.ops.inference import type_of
+from sdjax.ops.problems import Problem
+from sdjax.ops.promotion import Weak
+from sdjax.serde.onnx import rules as _rules  # noqa: F401  (importing them registers them)
+from sdjax.serde.onnx.control import write_structure
+from sdjax.serde.onnx.digests import Group, adapted_base
+from sdjax.serde.onnx.idioms import Idioms
+from sdjax.serde.onnx.registry import RULES, call_rule, operands_of
+from sdjax.serde.onnx.source import Source
+from sdjax.serde.onnx.subgraphs import captures_of, forget_shapes
+from sdjax.serde.onnx.wires import Step, Wire
+
+_FOLDED = 256  # the most elements of a result that is worked out now, and not by the file's runtime
+
+
+class Walk:
+    def __init__(self, graph: Graph, source: Source, opset: int, optional: set[Value]) -> None:
+        """`optional` are the stored tensors that the file's user may feed, so they cannot be taken as known."""
+        self.graph, self.source, self.net = graph, source, Idioms(opset)
+        self.leaves: dict[Value, Wire] = {}
+        self._optional = optional
+        self._wires = ChainMap[Value, Wire]()
+        self._unsupported: dict[str, list[Node]] = {}
+        self._writable: dict[Group, bool] = {}
+
+    def run(self, outputs: Sequence[Value]) -> list[Wire]:
+        """Raises an `UnsupportedError` that lists all that has no ONNX form."""
+        wires = self._write(outputs)
+        if self._unsupported:
+            raise UnsupportedError(self._report())
+        return wires
+
+    def region(self, region: Region, arguments: Sequence[Wire]) -> list[Wire]:
+        """Write a branch or one step of a loop into the open body."""
+        outer = self._wires
+        self._wires = outer.new_child(dict(zip(region.params, arguments, strict=True)))
+        try:
+            self._write(region.results)
+            return [self.typed(value) for value in region.results]
+        finally:
+            self._wires = outer
+
+    def typed(self, value: Value) -> Wire:
+        """A tensor's wire, with what sdjax's inference can add to ONNX's."""
+        return self._completed(self._wire(value), value)
+
+    def _completed(self, wire: Wire, value: Value) -> Wire:
+        if wire.dtype is None or wire.shape is None or None in wire.shape:
+            known = self._type(value)
+            if wire.dtype is None:
+                wire.dtype, wire.is_list = known.dtype, known.is_list
+            if known.shape is not None and not wire.is_list:
+                # Sizes beside an open one come from guesses, and no guess may decide what the file computes.
+                wire.shape = known.shape if None not in known.shape else wire.shape or (None,) * len(known.shape)
+        return wire
+
+    def _type(self, value: Value) -> TensorType:
+        return type_of(self.graph, value)
+
+    def _wire(self, value: Value) -> Wire:
+        if value in self._wires:
+            return self._wires[value]
+        if value not in self.leaves:
+            known = value.stored and value not in self._optional
+            array = np.asarray(self.graph.arrays[value]) if known else None
+            name = None if value.type.weak else value.name
+            declared = value.type
+            self.leaves[value] = Wire(self.net, value.name, declared.dtype, declared.shape, array, declared.is_list, name)
+        return self.leaves[value]
+
+    def _write(self, values: Sequence[Value]) -> list[Wire]:
+        stack = [(value, False) for value in reversed(values)]
+        while stack:
+            value, ready = stack.pop()
+            if value in self._wires or value.node is None:
+                continue
+            group = self._group(value)
+            if not ready:
+                needs = group.inputs.values() if group else [each for _, each in operands_of(value.node)]
+                stack += [(value, True), *((each, False) for each in reversed(list(needs)))]
+            elif group:
+                self._copy(group)
+            else:
+                self._translate(value.node)
+        return [self._wire(value) for value in values]
+
+    def _group(self, value: Value) -> Group | None:
+        if (group := self.source.groups.get(value)) is None:
+            return None
+        if group not in self._writable:
+            self._writable[group] = self.source.can_write(group, self.net.opset)
+        return group if self._writable[group] else None
+
+    def _copy(self, group: Group) -> None:
+        proto = onnx.NodeProto()
+        proto.CopyFrom(group.node)
+        if group.reshaped:
+            forget_shapes(proto)
+        inputs = {name: self._wire(value) for name, value in group.inputs.items()}
+        outputs = {name: Wire(self.net, value.name, name=value.name) for name, value in group.outputs.items()}
+        captures = {name: inputs[name] for name in captures_of(proto)}
+        step = Step(proto, [*map(inputs.get, proto.input)], [*map(outputs.get, proto.output)], captures=captures)
+        self.net.body.steps.append(step)
+        for name, value in group.outputs.items():
+            self._wires.setdefault(value, outputs[name])
+
+    def _translate(self, node: Node) -> None:
+        self.net.stem = node.outputs[0].name
+        first = len(self.net.body.steps)
+        try:
+            results = [self._as_result(*pair) for pair in zip(self._results(node), node.outputs, strict=True)]
+        except UnsupportedError as error:
+            self._unsupported.setdefault(f"{node.op} {error}".strip(), []).append(node)
+            results = [Wire(self.net, value.name) for value in node.outputs]  # so that the rest can be examined
+        made = {wire for step in self.net.body.steps[first:] for wire in step.outputs}
+        for value, wire in zip(node.outputs, results, strict=True):
+            if wire in made and wire.name is None:
+                wire.name = value.name
+            self._wires.setdefault(value, wire)
+
+    def _as_result(self, wire: Wire, value: Value) -> Wire:
+        dtype = self._type(value).dtype
+        return wire if dtype is None or wire.is_list else wire.to(dtype)
+
+    def _results(self, node: Node) -> Sequence[Wire]:
+        if node.after and any(earlier.op == "assign_variable" for earlier in ancestors(node.after)):
+            raise UnsupportedError("after an assignment, since an ONNX model keeps nothing between runs")
+        if node.op in STRUCTURAL:
+            return write_structure(self.net, node, self.typed, self.region)
+        wires = {value: self.typed(value) for _, value in operands_of(node)}
+        if (merged := self._merged(node)) is not None:
+            return [merged]
+        return self._folded(node, wires) or call_rule(self.net, node, wires, self._type)
+
+    def _merged(self, node: Node) -> Wire | None:
+        """Adapted weights as one array, which takes their place in the file."""
+        if (base := adapted_base(node.outputs[0])) is node.outputs[0] or not all(v.stored for v in node.inputs):
+            return None
+        (array,) = self._evaluate(node, [np.asarray(self.graph.arrays[value]) for value in node.inputs])
+        self.leaves[node.outputs[0]] = wire = Wire(self.net, base.name, array.dtype, array.shape, array, name=base.name)
+        return wire
+
+    def _folded(self, node: Node, wires: dict[Value, Wire]) -> list[Wire] | None:
+        """Small results of constants alone, such as shape arithmetic gives, which later rules may need as numbers."""
+        op = OPS[node.op]
+        if op.random or op.infer or len(wires) < len(set(node.inputs)) or (node.op in RULES and not op.host):
+            return None
+        operands = []
+        for name, value in operands_of(node):
+            wire, marker = wires[value], op.params[name].operand
+            if marker and marker.assigned:
+                return None
+            if wire.array is not None and value.kind is not VariableType.VARIABLE:
+                operands.append(Weak(wire.array) if value.type.weak else wire.array)
+            else:
+                return None
+        if not all(self._type(value).size in range(_FOLDED + 1) for value in node.outputs):
+            return None
+        try:
+            return [self.net.constant(array) for array in self._evaluate(node, operands)]
+        except (Problem, SdjaxError):
+            return None  # it may lie in a branch that is never taken
+
+    def _evaluate(self, node: Node, operands: Sequence[object]) -> tuple[np.ndarray, ...]:
+        return apply(OPS[node.op], node.params, node.attrs, operands, Context(on_host=True))
+
+    def _report(self) -> str:
+        lines = [
+            f"  {printable(what)}: {nodes[0].outputs[0].name!r}"
+            + (f" and {len(nodes) - 1} more" if len(nodes) > 1 else "")
+            + f" ({printable(str(nodes[0].origin))})"
+            for what, nodes in sorted(self._unsupported.items())
+        ]
+        advice = "Nothing was written. With outputs=[...], only what those tensors need is exported."
+        return "\n".join([f"the graph has ops with no ONNX form at opset {self.net.opset}:", *lines, advice])
