@@ -1,0 +1,149 @@
+"""Labels, predictions and a mask of any rank as rows and columns. What could be misread is refused."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sdjax.ir.dtypes import HostArray, kind_of
+from sdjax.ir.errors import ArgumentError, DTypeError, NonFiniteError, OutOfRangeError, ShapeError
+
+_ROUNDING = 1e-5  # by which a computed probability may leave [0, 1]
+_AXIS_HINT = "Classes are on axis 1 unless you say otherwise, for example with axis=-1."
+
+
+class Rows(NamedTuple):
+    """The rows that are not masked. A cell that is masked on its own is 0, and False in `valid`."""
+
+    labels: HostArray  # (rows, columns), or (rows, 1) for class numbers
+    predictions: HostArray  # (rows, columns)
+    valid: HostArray
+
+
+def read_rows(
+    labels: Any, predictions: Any, mask: Any, axis: int | None, per_output_masks: bool, class_numbers: bool
+) -> Rows:
+    """With no `axis` it is 1, unless the shapes would suit the last axis just as well."""
+    labels, predictions = _numbers(labels, "labels"), _numbers(predictions, "predictions")
+    described = f"labels of shape {labels.shape} and predictions of shape {predictions.shape}"
+    guessed, axis = axis is None, 1 if axis is None else axis
+    if predictions.ndim == 1:
+        predictions, axis = predictions[:, None], 1
+    if predictions.ndim == 0 or not -predictions.ndim <= axis < predictions.ndim or not predictions.shape[axis]:
+        raise ShapeError(f"{described} have no columns on axis {axis}.")
+    shape, axis = predictions.shape, axis % predictions.ndim
+    rest = shape[:axis] + shape[axis + 1 :]
+    if labels.shape == rest:
+        if class_numbers and guessed and len(shape) > 2 and rest == shape[:-1] and shape[axis] > 1:
+            raise ShapeError(f"{described} could have their classes on axis 1 or on the last. Pass axis=1 or axis=-1.")
+        labels = np.expand_dims(labels, axis)
+    if labels.shape != shape and not (class_numbers and labels.shape == (*shape[:axis], 1, *shape[axis + 1 :])):
+        raise ShapeError(f"{described} do not fit together. {_AXIS_HINT if len(shape) > 2 else ''}".strip())
+
+    def flat(array: HostArray) -> HostArray:
+        return np.moveaxis(array, axis, -1).reshape(-1, array.shape[axis])
+
+    labels, predictions = flat(labels), flat(predictions)
+    if mask is None:
+        return Rows(labels, predictions, np.broadcast_to(True, predictions.shape))
+    valid = flat(_mask(mask, shape, axis))
+    kept = valid.any(axis=1)
+    labels, predictions, valid = labels[kept], predictions[kept], valid[kept]
+    if not valid.all():
+        if not per_output_masks:
+            raise ShapeError(
+                "the mask hides only some classes of an example. Use EvaluationBinary or ROCBinary for that."
+            )
+        predictions = np.where(valid, predictions, 0)
+        labels = np.where(valid, labels, 0) if labels.shape == valid.shape else labels
+    return Rows(labels, predictions, np.broadcast_to(valid, predictions.shape))
+
+
+def _numbers(value: Any, name: str) -> HostArray:
+    if isinstance(value, np.ma.MaskedArray):
+        raise DTypeError(
+            f"{name} are a masked array, whose mask would be lost. Pass the data, and mask= with 1 to keep."
+        )
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ShapeError(f"{name} are not one array: {error}") from None
+    kind = kind_of(array.dtype)
+    if kind not in "biuf":
+        raise DTypeError(f"{name} must be real numbers, not {array.dtype}.")
+    if kind == "f":
+        return array if array.dtype in (np.float32, np.float64) else array.astype(np.float32)
+    return array.astype(np.int64, copy=False)
+
+
+def _mask(mask: Any, shape: tuple[int, ...], axis: int) -> HostArray:
+    """The mask as booleans of the predictions' shape, or with 1 on `axis`."""
+    given = _numbers(mask, "the mask's values")
+    if not ((given == 0) | (given == 1)).all():
+        raise ArgumentError("a mask holds only 0 and 1: evaluations do not weigh examples.")
+    valid = given != 0
+    if valid.ndim == len(shape) - 1:
+        valid = np.expand_dims(valid, axis)
+    elif valid.ndim == 1:  # whole sequences or images
+        valid = valid.reshape(-1, *[1] * (len(shape) - 1))
+    if valid.ndim != len(shape) or any(n not in (1, m) for n, m in zip(valid.shape, shape, strict=True)):
+        hint = _AXIS_HINT if len(shape) > 2 else ""
+        raise ShapeError(f"a mask of shape {given.shape} does not fit predictions of shape {shape}. {hint}".strip())
+    return np.broadcast_to(valid, (*shape[:axis], valid.shape[axis], *shape[axis + 1 :]))
+
+
+def whole_classes(values: HostArray, classes: int, what: str) -> HostArray:
+    wrong = (values < 0) | (values >= classes) | (values != np.floor(values))
+    if wrong.any():
+        raise OutOfRangeError(
+            f"the {what} {values[wrong][0]} is none of the class numbers 0 to {classes - 1}. To ignore it, mask it."
+        )
+    return values.astype(np.int64)
+
+
+def classes_of(rows: Rows, classes: int) -> HostArray:
+    """Each row's class, from its number or from a one-hot row, which may be smoothed."""
+    labels = rows.labels
+    if labels.shape[1] == 1:
+        soft = classes == 2 and rows.predictions.shape[1] == 1 and ((labels >= 0) & (labels <= 1)).all()
+        return whole_classes(labels[:, 0] > 0.5 if soft else labels[:, 0], classes, "label")
+    wrong = (labels < 0).any(axis=1) | ~(abs(labels.sum(axis=1) - 1) < 0.02)
+    if wrong.any():
+        raise ArgumentError(
+            f"labels are not one-hot: one example has {np.array2string(labels[wrong][0], threshold=10)}. {_AXIS_HINT} "
+            "Padding needs a mask, and several labels at once need EvaluationBinary or ROCBinary."
+        )
+    return labels.argmax(axis=1)
+
+
+def truths_of(rows: Rows) -> HostArray:
+    """Whether each output is positive, from 0 and 1 or from class numbers."""
+    labels, columns = rows.labels, rows.predictions.shape[1]
+    if labels.shape[1] != columns:
+        return whole_classes(labels, columns, "label") == np.arange(columns)
+    return whole_classes(labels, 2, "label") == 1
+
+
+def scores_of(rows: Rows) -> HostArray:
+    """The predictions as floats that can be ranked."""
+    if np.isnan(rows.predictions).any():
+        raise NonFiniteError("the predictions hold NaN, which cannot be ranked. Has training diverged?")
+    return rows.predictions if rows.predictions.dtype.kind == "f" else rows.predictions.astype(np.float64)
+
+
+def probabilities_of(rows: Rows, hint: str = "") -> HostArray:
+    scores = scores_of(rows)
+    if scores.min() < -_ROUNDING or scores.max() > 1 + _ROUNDING:
+        raise OutOfRangeError(
+            f"predictions must be probabilities here, but run from {scores.min():.6g} to {scores.max():.6g}. "
+            f"Apply a sigmoid or a softmax to logits{hint}."
+        )
+    return np.clip(scores, 0, 1)
+
+
+def bin_counts(values: HostArray, edges: HostArray, counted: Any) -> HostArray:
+    """(columns, edges): how many `counted` values of each column have reached an edge, and not the next."""
+    columns = values.shape[1]
+    bins = np.searchsorted(edges.astype(values.dtype), values, side="right") - 1  # float32's 0.7 is in 0.7's bin
+    cells = bins + len(edges) * np.arange(columns)
+    weights = np.broadcast_to(counted, values.shape).ravel()
+    return np.bincount(cells.ravel(), weights, columns * len(edges)).reshape(columns, -1)
