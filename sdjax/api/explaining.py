@@ -1,7 +1,98 @@
 """The part of `SameDiff` that chooses how ops are run, and says what it chose."""
 
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, cast
+
 from sdjax.api.editing import Editing
+from sdjax.api.summary import Text
+from sdjax.api.tensors import flatten_names
+from sdjax.ir.errors import ArgumentError, did_you_mean, listing, printable
+from sdjax.kernels.custom import read_platforms
+from sdjax.lowering.explain import ExplainedNode, explain, platform_of
+from sdjax.ops.choosing import KERNELS, Setting
+from sdjax.ops.custom import PREFIX
+
+if TYPE_CHECKING:
+    from sdjax.api.samediff import SameDiff
+
+
+class Explanation(Text):
+    """The table that `sd.explain()` gives, as text.
+
+    Attributes:
+        platform: What it holds for.
+        nodes: Its rows, by the name of each node's first result.
+    """
+
+    platform: str
+    nodes: Mapping[str, ExplainedNode]
 
 
 class Explaining(Editing):
     """A base of `SameDiff`."""
+
+    @property
+    def kernels(self) -> bool | list[str] | None:
+        """Which Pallas kernels run in place of their ops' rules on lax, for the shapes that they suit.
+
+        None, the default, is those that are declared for the platform. Names add to these: "attention", "sru",
+        "non_max_suppression", or custom ops. True is all, and False is none but those of ops that have nothing else.
+        A CPU only interprets kernels, which is slow. The setting is not saved with the graph.
+        """
+        setting = self._kernel_setting()
+        return sorted(setting) if isinstance(setting, frozenset) else setting
+
+    @kernels.setter
+    def kernels(self, kernels: Any) -> None:
+        setting = kernels if isinstance(kernels, bool | None) else frozenset(map(_kernel_name, flatten_names(kernels)))
+        with self._runtime.lock:
+            if setting != self._runtime.kernels:
+                self._runtime.kernels = setting
+                self._graph.edited()
+
+    def explain(
+        self, feeds: Mapping[Any, Any] | None = None, outputs: Any = None, *, platform: str | None = None
+    ) -> Explanation:
+        """How each node that `outputs` need is computed, and why. Nothing is compiled or run.
+
+        Args:
+            feeds: Arrays or `jax.ShapeDtypeStruct`s for any of the placeholders, where a choice rests on open sizes.
+            platform: "cpu", "gpu", "cuda", "rocm" or "tpu". By default, that of the graph's device.
+        """
+        sd = cast("SameDiff", self)
+        if not isinstance(platform, str | None):
+            raise ArgumentError(f"platform must be one name, not {platform!r}.")
+        platform = platform_of(self._runtime) if platform is None else min(read_platforms(platform))
+        wanted = sd._wanted(None if outputs is None else flatten_names(outputs))
+        plan = self._runtime.plan(tuple(wanted.values()))
+        nodes = explain(self._graph, plan, sd._fed(feeds), self._kernel_setting(), platform)
+        explanation = Explanation(_table(nodes, platform))
+        explanation.platform, explanation.nodes = platform, nodes
+        return explanation
+
+    def _kernel_setting(self) -> Setting:
+        return cast(Setting, self._runtime.kernels)
+
+
+def _kernel_name(given: Any) -> str:
+    """The kernel that a name, the name of an op that it serves, or a custom op stands for."""
+    name, known = str(getattr(given, "name", given)), sorted({kernel.name for kernel in KERNELS.values()})
+    if name in known:
+        return name
+    if (kernel := KERNELS.get(name) or KERNELS.get(PREFIX + name)) is None:
+        hint = did_you_mean(name, known) or f" There are {listing(known)}; True takes all, and False none."
+        raise ArgumentError(f"there is no kernel {name!r}.{hint}")
+    return kernel.name
+
+
+def _table(nodes: Mapping[str, ExplainedNode], platform: str) -> str:
+    kernels = sum(node.implementation == "kernel" for node in nodes.values())
+    note = ", which a CPU interprets" if kernels and platform == "cpu" else ""
+    rows: list[Iterable[str]] = [("name", "op", "runs as", "why")]
+    rows += [map(printable, (name, node.op, node.implementation, node.reason)) for name, node in nodes.items()]
+    cells = [tuple(row) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    return "\n".join([f"On {platform}: {len(nodes):,} ops, {kernels:,} of them as Pallas kernels{note}", "", *lines])

@@ -12,10 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental import pallas as pl
 
 from sdjax.ir.dtypes import BFLOAT16, FLOAT32, DType
-from sdjax.kernels.backends import Backend, dot, launch, on_any_platform, padded, power_of_two
+from sdjax.kernels.backends import Backend, dot, launch, on_any_platform, padded, pl, power_of_two
 from sdjax.kernels.derivatives import Arrays, Function, differentiated_as, pushforward_of, with_rules
 
 _MOST_FEATURES = 256
@@ -95,7 +94,7 @@ class _Blocks:
         mask = jnp.broadcast_to(mask, (*mask.shape[:3], self.steps))
         return padded(mask, self.tiling.queries if rows else 1, self.tiling.keys)
 
-    def spec(self, x: Any, rows: int | None = None, columns: int | None = None) -> pl.BlockSpec:
+    def spec(self, x: Any, rows: int | None = None, columns: int | None = None) -> Any:
         """For one head of x, on a grid of (block, head, example). The block moves along the axis that has a size."""
         share, batched = self.heads // x.shape[1], x.shape[0] > 1
         rows = rows if x.shape[2] > 1 else None
@@ -120,12 +119,12 @@ class _Blocks:
             name=f"attention{body.__name__}",
         )
 
-    def by_queries(self) -> list[pl.BlockSpec]:
+    def by_queries(self) -> list[Any]:
         q, k, v, *bias = self.operands
         rows = self.tiling.queries
         return [self.spec(q, rows), self.spec(k), self.spec(v), *(self.spec(x, rows) for x in bias)]
 
-    def by_keys(self) -> list[pl.BlockSpec]:
+    def by_keys(self) -> list[Any]:
         q, k, v, *bias = self.operands
         keys = self.tiling.keys
         return [self.spec(q), self.spec(k, keys), self.spec(v, keys), *(self.spec(x, None, keys) for x in bias)]

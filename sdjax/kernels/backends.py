@@ -10,6 +10,7 @@ operands to whole blocks, because Triton masks a block that crosses an array's e
 """
 
 import functools
+import importlib
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
@@ -21,6 +22,21 @@ from jax import Array, lax
 Backend: TypeAlias = Literal["interpreter", "triton", "mosaic"]
 
 BACKENDS: dict[str, Backend] = {"cpu": "interpreter", "cuda": "triton", "rocm": "triton", "tpu": "mosaic"}
+
+
+class _Module:
+    """A module that is imported at its first use, since Pallas would slow down `import sdjax`."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(importlib.import_module(self._name), attribute)
+
+
+pl: Any = _Module("jax.experimental.pallas")  # it is also jax.pallas from 0.12.1 on
+_triton: Any = _Module("jax.experimental.pallas.triton")
+_tpu: Any = _Module("jax.experimental.pallas.tpu")
 
 
 def on_any_platform(run: Callable[..., Any], *operands: Any) -> Any:
@@ -43,11 +59,8 @@ def launch(
     **options: Any,
 ) -> Any:
     """`pallas_call(body, out_shape, **options)(*operands)`. `warps` and `stages` tune Triton."""
-    from jax.experimental import pallas as pl  # it would slow down `import sdjax`
-    from jax.experimental.pallas import triton
-
-    if backend == "triton":
-        options["compiler_params"] = triton.CompilerParams(num_warps=warps, num_stages=stages)
+    if backend == "triton" and options.get("compiler_params") is None:
+        options["compiler_params"] = _triton.CompilerParams(num_warps=warps, num_stages=stages)
     # Under the 64-bit scope of `output` and `fit`, every literal and index would be too wide for a TPU.
     wide = any(np.dtype(x.dtype).itemsize > 4 for x in jax.tree.leaves((operands, out_shape)))
     with jax.enable_x64(wide and jax.enable_x64.value):
@@ -56,10 +69,7 @@ def launch(
 
 def scalars(backend: Backend) -> Any:
     """The block spec of a whole operand that is read one element at a time."""
-    from jax.experimental import pallas as pl
-    from jax.experimental.pallas import tpu
-
-    return pl.BlockSpec(memory_space=tpu.SMEM) if backend == "mosaic" else pl.BlockSpec()
+    return pl.BlockSpec(memory_space=_tpu.SMEM) if backend == "mosaic" else pl.BlockSpec()
 
 
 def dot(backend: Backend, x: Array, y: Array, axes: tuple[int, int]) -> Array:

@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental import pallas as pl
 
 from sdjax.ir.dtypes import FLOAT32, DType
-from sdjax.kernels.backends import Backend, launch, on_any_platform, padded
+from sdjax.kernels.backends import Backend, launch, on_any_platform, padded, pl
 from sdjax.kernels.derivatives import Arrays, with_rules
 
 _LANES = 128

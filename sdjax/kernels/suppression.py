@@ -22,8 +22,8 @@ def refusal(backend: Backend, dtype: DType, boxes: int, limit: int) -> str | Non
     """Why the kernel cannot keep up to `limit` of so many boxes."""
     if dtype != FLOAT32:
         return f"it does not take {dtype}"
-    if limit > _MOST_KEPT:
-        return f"it keeps up to {_MOST_KEPT} boxes, not {limit}"
+    if not 0 < limit <= _MOST_KEPT:
+        return f"it keeps from 1 to {_MOST_KEPT} boxes, not {limit}"
     if backend == "mosaic" and boxes > _MOSAIC_BOXES:
         return f"a TPU's scalar memory holds up to {_MOSAIC_BOXES} boxes, not {boxes}"
     return None

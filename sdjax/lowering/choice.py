@@ -1,10 +1,16 @@
-"""Choosing between an op's rule on lax and a kernel."""
+"""Choosing between an op's rule on lax and a kernel. The rule for that is `ops.choosing.choose`."""
+
+from typing import cast
 
 from sdjax.ir.graph import Node
 from sdjax.lowering.frame import Mode
-from sdjax.ops import Op
+from sdjax.ops import Op, stand_ins  # noqa: F401 (it registers the built-in kernels)
+from sdjax.ops.choosing import Setting, chosen
+from sdjax.ops.custom import require_fitting
 
 
 def implementation(op: Op, mode: Mode, node: Node | None = None) -> Op:
     """What runs on the device for `op`."""
-    return op
+    if node is not None:
+        require_fitting(node)
+    return chosen(op, cast(Setting, mode.kernels))
