@@ -21,6 +21,13 @@ def shift_out(x: Bits, places: Bits, *, left: bool) -> Array:
     return (xp.left_shift if left else xp.right_shift)(x, places)
 
 
+def bit_fields(data: Array, bits: int, run: int = 1) -> Array:
+    """The bytes along the last axis cut into fields. Each `run` of bytes gives its lowest fields, then its next."""
+    runs = data.reshape(*data.shape[:-1], data.shape[-1] // run, 1, run)
+    fields = (runs >> np.arange(0, 8, bits, dtype=np.uint8)[:, None]) & np.uint8(2**bits - 1)
+    return fields.reshape(*data.shape[:-1], data.shape[-1] * 8 // bits)
+
+
 def _group_layout(radix: int, group_size: int) -> tuple[int, DType]:
     """How many bits a group of codes takes, and a dtype that holds them."""
     if not (2 <= radix <= 256 and 1 <= group_size < 63 and radix**group_size < 2**63):

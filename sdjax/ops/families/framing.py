@@ -99,3 +99,16 @@ def axes_or_all(x: Shaped, axes: Index, *, of_size_one: bool = False) -> Array:
     if axes.size:
         return xp.asarray(axes).astype(index_dtype())
     return xp.asarray([axis for axis, size in enumerate(x.shape) if size == 1 or not of_size_one], index_dtype())
+
+
+@op(host=True)
+def move_axis(x: Tensor, source: int, destination: int) -> Array:
+    """x with one axis in another place, and the others in their order."""
+    return xp.moveaxis(x, one_axis(x, source), one_axis(x, destination))
+
+
+@op(host=True)
+def as_rows(x: Tensor) -> Array:
+    """A vector as a matrix of one row. A tensor of more axes stays as it is."""
+    need_rank(x, 1)
+    return x[None] if x.ndim == 1 else x

@@ -3,7 +3,6 @@
 import functools
 
 from sdjax.importers.onnx.registry import NodeBuilder, rule
-from sdjax.importers.onnx.tensors import read_dtype
 from sdjax.ir.graph import Value
 
 
@@ -117,14 +116,3 @@ def where(b: NodeBuilder, condition: Value, x: Value, y: Value) -> Value:
 @rule("Gelu", 20)
 def gelu(b: NodeBuilder, x: Value, *, approximate: str = "none") -> Value:
     return b("gelu", x, approximate=approximate)
-
-
-# `saturate` and `round_mode` apply to 8-bit floats alone, which `read_dtype` refuses.
-@rule("Cast", 6)
-def cast(b: NodeBuilder, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    return b("cast", x, read_dtype(to))
-
-
-@rule("CastLike", 15)
-def cast_like(b: NodeBuilder, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
-    return b("cast_like", x, like)

@@ -130,13 +130,3 @@ def trilu(b: NodeBuilder, x: Value, k: Value | None = None, *, upper: int = 1) -
 @rule("ReverseSequence", 10)
 def reverse_sequence(b: NodeBuilder, x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
     return b("reverse_sequence", x, lengths, time_axis, batch_axis)
-
-
-@rule("DepthToSpace", 1)
-def depth_to_space(b: NodeBuilder, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
-    return b("depth_to_space", x, blocksize, "NCHW", mode=mode)
-
-
-@rule("SpaceToDepth", 1)
-def space_to_depth(b: NodeBuilder, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
-    return b("space_to_depth", x, blocksize, "NCHW", mode=mode)

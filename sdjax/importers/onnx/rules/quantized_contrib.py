@@ -1,0 +1,283 @@
+"""The com.microsoft ops that ONNX Runtime's quantiser writes, and its optimiser for quantised models."""
+
+from collections.abc import Sequence
+
+from sdjax.importers.onnx.registry import NodeBuilder, rule
+from sdjax.importers.onnx.rules.convolutions import average_pool, global_average_pool, max_pool
+from sdjax.importers.onnx.rules.quantized import channels_back, channels_first
+from sdjax.ir.errors import UnsupportedError
+from sdjax.ir.graph import Value
+
+DOMAIN = "com.microsoft"
+Ints = Sequence[int]
+
+_FP4 = (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)
+# The levels of bitsandbytes' two types. Those of NF4 are quantiles of a normal distribution.
+_BNB4_LEVELS = {
+    0: (*_FP4, *(-level for level in _FP4)),
+    1: (
+        *(-1, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.091050036, 0),
+        *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1),
+    ),
+}
+
+
+def _floats(b: NodeBuilder, x: Value, scale: Value, zero: Value | None) -> Value:
+    return b("dequantize_linear", x, scale, zero)
+
+
+def _codes(b: NodeBuilder, x: Value, scale: Value, zero: Value | None, like: Value) -> Value:
+    """x quantised. With no zero point, the codes have the dtype of those that came in."""
+    return b("quantize_linear", x, scale, b("cast_like", 0, like) if zero is None else zero)
+
+
+def _binary(op_type: str, op: str) -> None:
+    @rule(op_type, 1, DOMAIN)
+    def combine(
+        b: NodeBuilder,
+        x: Value,
+        x_scale: Value,
+        x_zero: Value | None,
+        y: Value,
+        y_scale: Value,
+        y_zero: Value | None,
+        scale: Value,
+        zero: Value | None = None,
+    ) -> Value:
+        return _codes(b, b(op, _floats(b, x, x_scale, x_zero), _floats(b, y, y_scale, y_zero)), scale, zero, x)
+
+
+_binary("QLinearAdd", "add")
+_binary("QLinearMul", "mul")
+
+
+@rule("QLinearSigmoid", 1, DOMAIN)
+def qlinear_sigmoid(
+    b: NodeBuilder, x: Value, x_scale: Value, x_zero: Value | None, scale: Value, zero: Value | None = None
+) -> Value:
+    return _codes(b, b("sigmoid", _floats(b, x, x_scale, x_zero)), scale, zero, x)
+
+
+@rule("QLinearLeakyRelu", 1, DOMAIN)
+def qlinear_leaky_relu(
+    b: NodeBuilder,
+    x: Value,
+    x_scale: Value,
+    x_zero: Value | None,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    alpha: float = 0.01,
+) -> Value:
+    return _codes(b, b("leaky_relu", _floats(b, x, x_scale, x_zero), alpha), scale, zero, x)
+
+
+@rule("QLinearSoftmax", 1, DOMAIN)
+def qlinear_softmax(
+    b: NodeBuilder,
+    x: Value,
+    x_scale: Value,
+    x_zero: Value | None,
+    scale: Value,
+    zero: Value,
+    *,
+    opset: int,
+    axis: int = -1,
+) -> Value:
+    op = "softmax" if opset >= 13 else "trailing_softmax"
+    return _codes(b, b(op, _floats(b, x, x_scale, x_zero), axis), scale, zero, x)
+
+
+@rule("QLinearWhere", 1, DOMAIN)
+def qlinear_where(
+    b: NodeBuilder,
+    condition: Value,
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    y: Value,
+    y_scale: Value,
+    y_zero: Value,
+    scale: Value,
+    zero: Value,
+) -> Value:
+    chosen = b("where", condition, _floats(b, x, x_scale, x_zero), _floats(b, y, y_scale, y_zero))
+    return _codes(b, chosen, scale, zero, x)
+
+
+@rule("QLinearConcat", 1, DOMAIN)
+def qlinear_concat(b: NodeBuilder, scale: Value, zero: Value, *inputs: Value, axis: int) -> Value:
+    if not inputs or len(inputs) % 3:
+        raise ValueError("it needs a scale and a zero point after each tensor")
+    parts = [_floats(b, *inputs[start : start + 3]) for start in range(0, len(inputs), 3)]
+    return _codes(b, b("concat", *parts, axis=axis), scale, zero, inputs[0])
+
+
+@rule("QLinearGlobalAveragePool", 1, DOMAIN)
+def qlinear_global_average_pool(
+    b: NodeBuilder, x: Value, x_scale: Value, x_zero: Value, scale: Value, zero: Value, *, channels_last: int = 0
+) -> Value:
+    means = global_average_pool(b, channels_first(b, _floats(b, x, x_scale, x_zero), channels_last))
+    return _codes(b, channels_back(b, means, channels_last), scale, zero, x)
+
+
+@rule("QLinearAveragePool", 1, DOMAIN)
+def qlinear_average_pool(
+    b: NodeBuilder,
+    x: Value,
+    x_scale: Value,
+    x_zero: Value | None,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    channels_last: int = 0,
+    count_include_pad: int = 0,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    means = average_pool(
+        b,
+        channels_first(b, _floats(b, x, x_scale, x_zero), channels_last),
+        kernel_shape=kernel_shape,
+        auto_pad=auto_pad,
+        ceil_mode=ceil_mode,
+        count_include_pad=count_include_pad,
+        pads=pads,
+        strides=strides,
+    )
+    return _codes(b, channels_back(b, means, channels_last), scale, zero, x)
+
+
+@rule("NhwcMaxPool", 1, DOMAIN)
+def nhwc_max_pool(
+    b: NodeBuilder,
+    x: Value,
+    *,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    results = max_pool(
+        b,
+        channels_first(b, x, 1),
+        kernel_shape=kernel_shape,
+        auto_pad=auto_pad,
+        ceil_mode=ceil_mode,
+        dilations=dilations,
+        pads=pads,
+        strides=strides,
+    )
+    return channels_back(b, results[0], 1)
+
+
+@rule("QGemm", 1, DOMAIN)
+def qgemm(
+    b: NodeBuilder,
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    y: Value,
+    y_scale: Value,
+    y_zero: Value,
+    bias: Value | None = None,
+    scale: Value | None = None,
+    zero: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    x, y = b("permute", x) if transA else x, b("permute", y) if transB else y
+    sums = b("integer_matmul", x, y, x_zero, y_zero)
+    return b("rescale_sums", sums if bias is None else b("add", sums, bias), x_scale, y_scale, scale, zero, alpha=alpha)
+
+
+@rule("MatMulIntegerToFloat", 1, DOMAIN)
+def matmul_integer_to_float(
+    b: NodeBuilder,
+    x: Value,
+    y: Value,
+    x_scale: Value,
+    y_scale: Value,
+    x_zero: Value | None = None,
+    y_zero: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
+    product = b("rescale_sums", b("integer_matmul", x, y, x_zero, y_zero), x_scale, y_scale)
+    return product if bias is None else b("add", product, bias)
+
+
+@rule("DynamicQuantizeMatMul", 1, DOMAIN)
+def dynamic_quantize_matmul(
+    b: NodeBuilder, x: Value, y: Value, y_scale: Value, y_zero: Value | None = None, bias: Value | None = None
+) -> Value:
+    codes, x_scale, x_zero = b.several("quantize_dynamically", x)
+    return matmul_integer_to_float(b, codes, y, x_scale, y_scale, x_zero, y_zero, bias)
+
+
+# `accuracy_level` permits a coarser product, which is not made use of.
+@rule("MatMulNBits", 1, DOMAIN)
+def matmul_n_bits(
+    b: NodeBuilder,
+    x: Value,
+    packed: Value,
+    scales: Value,
+    zero_points: Value | None = None,
+    g_idx: Value | None = None,
+    bias: Value | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    accuracy_level: int = 0,
+    bits: int = 4,
+    weight_prepacked: int = 0,
+) -> Value:
+    if weight_prepacked or bits not in (2, 4, 8):
+        raise UnsupportedError("with weights that are prepacked for a GPU" if weight_prepacked else f"with bits={bits}")
+    layout = {"rows": N, "columns": K, "bits": bits, "block_size": block_size}
+    product = b("mmul", x, b("dequantize_blocks", packed, scales, zero_points, g_idx, **layout), transpose_y=True)
+    return product if bias is None else b("add", product, bias)
+
+
+@rule("MatMulBnb4", 1, DOMAIN)
+def matmul_bnb4(
+    b: NodeBuilder,
+    x: Value,
+    packed: Value,
+    absmax: Value,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    training_mode: int = 0,
+    transB: int = 1,
+) -> Value:
+    if quant_type not in _BNB4_LEVELS:
+        raise UnsupportedError(f"with quant_type={quant_type}")
+    weights = b("dequantize_levels", packed, absmax, _BNB4_LEVELS[quant_type], (N, K), block_size)
+    return b("mmul", x, weights, transpose_y=bool(transB))
+
+
+@rule("GatherBlockQuantized", 1, DOMAIN)
+def gather_block_quantized(
+    b: NodeBuilder,
+    codes: Value,
+    indices: Value,
+    scales: Value,
+    zero_points: Value | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Value:
+    layout = {"axis": gather_axis, "block_axis": quantize_axis, "block_size": block_size, "bits": bits}
+    return b("gather_blocks", codes, indices, scales, zero_points, **layout)
