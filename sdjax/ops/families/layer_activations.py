@@ -1,5 +1,6 @@
 """Activations, dropout and losses in the forms that imported models have."""
 
+import math
 from typing import Literal
 
 import jax
@@ -59,8 +60,11 @@ def gated_linear_unit(
     same_shape(gate, x)
     if activation == "swish":
         opened = scaled_swish(widened(gate), alpha)
-    else:
-        opened = gelu(widened(gate), approximate="none" if activation == "gelu" else "tanh")
+    elif activation == "gelu":
+        opened = gelu(widened(gate), approximate="none")
+    else:  # (1 + tanh(u)) / 2 is sigmoid(2 u), which does not cancel for a negative gate
+        wide = widened(gate)
+        opened = wide * sigmoid(math.sqrt(8 / math.pi) * (wide + 0.044715 * wide**3))
     return (opened * widened(x)).astype(x.dtype)
 
 
@@ -100,7 +104,7 @@ def negative_log_likelihood(
     reduction: Literal["none", "sum", "mean"] = "mean",
     ignore_index: int | None = None,
 ) -> Array:
-    """-log_probabilities[n, labels[n, ...], ...] * class_weights[label]. The mean divides by the sum of those weights."""
+    """-log_probabilities[n, label, ...] * class_weights[label]. The mean divides by the sum of those weights."""
     need_rank(log_probabilities, 2)
     batch, classes, *rest = log_probabilities.shape
     need_shape(labels, (batch, *rest), "labels in the shape of the scores without axis 1")

@@ -1,4 +1,4 @@
-"""Convolutions, pools, and moving blocks of an image."""
+"""Convolutions and pools."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -165,13 +165,3 @@ def global_max_pool(b: NodeBuilder, x: Value) -> Value:
 @rule("GlobalLpPool", 1)
 def global_lp_pool(b: NodeBuilder, x: Value, *, p: float = 2) -> Value:
     return b("global_pool", x, "norm", p=p)
-
-
-@rule("DepthToSpace", 1)
-def depth_to_space(b: NodeBuilder, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
-    return b("depth_to_space", x, blocksize, "NCHW", mode=mode)
-
-
-@rule("SpaceToDepth", 1)
-def space_to_depth(b: NodeBuilder, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
-    return b("space_to_depth", x, blocksize, "NCHW", mode=mode)

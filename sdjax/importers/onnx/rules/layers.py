@@ -164,3 +164,8 @@ def lp_normalization(b: NodeBuilder, x: Value, *, axis: int = -1, p: int = 2) ->
 @rule("LRN", 1)
 def lrn(b: NodeBuilder, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Value:
     return b("cross_channel_norm", x, size, alpha=alpha, beta=beta, bias=bias)
+
+
+@rule("GroupedMatMul", 29)
+def grouped_matmul(b: NodeBuilder, *inputs: Value | None, transB: int = 0) -> Value:
+    return b("grouped_mmul", *inputs, transpose_weights=bool(transB))

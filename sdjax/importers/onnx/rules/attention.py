@@ -1,0 +1,303 @@
+"""Attention and rotary embeddings, both the standard's and ONNX Runtime's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sdjax.importers.onnx.registry import NodeBuilder, rule
+from sdjax.importers.onnx.rules.layers import stash_dtype
+from sdjax.ir.errors import UnsupportedError
+from sdjax.ir.graph import Value
+
+MICROSOFT = "com.microsoft"
+
+_STAGES = dict(enumerate(["scaled", "capped", "masked", "weights"]))
+
+
+def refuse(**given: Any) -> None:
+    """Refuse a node that has one of these inputs, or one of these attributes at other than 0."""
+    if names := [name for name, value in given.items() if value]:
+        raise UnsupportedError(f"with {' and '.join(names)}")
+
+
+def _attend(
+    b: NodeBuilder,
+    operands: Sequence[Value],
+    scale: float | None,
+    *,
+    softcap: float = 0.0,
+    stage: str | None = None,
+    sinks: Value | float | None = None,
+    **masking: Any,
+) -> Sequence[Value]:
+    """The attended values and, if a `stage` is given, the scores. `masking` is for `attention_mask`.
+
+    Where it is enough, the work is left to `scaled_dot_product_attention`, which kernels and rewrites know.
+    """
+    plain = not softcap and stage is None and sinks is None
+    causal = plain and masking.get("after") == 0 and masking.get("offsets") is None
+    masking = {key: value for key, value in masking.items() if value is not None and not (causal and key == "after")}
+    mask = b("attention_mask", *operands[:2], **masking) if masking.keys() - {"offsets", "pad_mask"} else None
+    if plain:
+        return [b("scaled_dot_product_attention", *operands, mask, causal=causal, scale=scale)]
+    options = {"scale": scale, "softcap": softcap, "stage": stage or "weights"}
+    return b.several("attention_with_scores", *operands, mask, sinks, **options)[: 1 + (stage is not None)]
+
+
+def _with_past(b: NodeBuilder, new: Sequence[Value], past: Sequence[Value | None]) -> tuple[list[Value], Value | None]:
+    """The keys and values after their caches, and how many steps those hold."""
+    if all(each is None for each in past):
+        return list(new), None
+    if None in past:
+        raise ValueError("it has only one of the past keys and the past values")
+    return [b("concat", old, each, axis=2) for old, each in zip(past, new, strict=True)], b("size_at", past[0], 2)
+
+
+def _attention(since: int) -> None:
+    @rule("Attention", since)
+    def attention(
+        b: NodeBuilder,
+        queries: Value,
+        keys: Value,
+        values: Value,
+        mask: Value | None = None,
+        past_keys: Value | None = None,
+        past_values: Value | None = None,
+        lengths: Value | None = None,
+        *,
+        is_causal: int = 0,
+        kv_num_heads: int = 0,
+        left_window_size: int = -1,
+        q_num_heads: int = 0,
+        qk_matmul_output_mode: int = 0,
+        right_window_size: int = -1,
+        scale: float | None = None,
+        softcap: float = 0.0,
+        softmax_precision: int = 1,
+    ) -> Sequence[Value]:
+        stash_dtype(softmax_precision)
+        if qk_matmul_output_mode not in _STAGES or min(left_window_size, right_window_size) < -1:
+            raise ValueError("its qk_matmul_output_mode or a window size is out of range")
+        q, *new = b.several("split_heads", queries, keys, values, heads=q_num_heads, key_heads=kv_num_heads)
+        present, offsets = _with_past(b, new, [past_keys, past_values])
+        if offsets is None and lengths is not None:
+            offsets = b("sub", lengths, b("size_at", q, 2))
+        attended, *scores = _attend(
+            b,
+            [q, *present],
+            scale,
+            softcap=softcap,
+            stage=_STAGES[qk_matmul_output_mode] if b.result_count > 3 else None,
+            mask=mask,
+            lengths=lengths,
+            offsets=offsets,
+            before=None if left_window_size < 0 else left_window_size,
+            after=0 if is_causal else None if right_window_size < 0 else right_window_size,
+            pad_mask=since > 23,
+        )
+        return [b("merge_heads", attended, queries), *present, *(b("cast_like", each, queries) for each in scores)]
+
+
+_attention(23)
+_attention(24)  # a mask may be shorter than the keys
+
+
+def _score_bias(b: NodeBuilder, padding: Value | None, keys: Value, fill: float, bias: Value | None) -> Value | None:
+    if padding is None:
+        return bias
+    hiding = b("key_padding_bias", padding, keys, fill=fill)
+    return hiding if bias is None else b("add", hiding, bias)
+
+
+@rule("Attention", 1, MICROSOFT)
+def projected_attention(
+    b: NodeBuilder,
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    padding: Value | None = None,
+    past: Value | None = None,
+    attention_bias: Value | None = None,
+    past_sequence_length: Value | None = None,
+    *,
+    num_heads: int,
+    do_rotary: int = 0,
+    mask_filter_value: float = -10000.0,
+    past_present_share_buffer: int = 0,
+    qkv_hidden_sizes: Sequence[int] = (),
+    rotary_embedding_dim: int = 0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> Sequence[Value]:
+    refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
+    joined = b("linear", x, weights, bias)
+    parts = b.several("split_v", joined, qkv_hidden_sizes, axis=2) if qkv_hidden_sizes else [joined]
+    q, *new = b.several("split_heads", *parts, heads=num_heads, key_heads=num_heads)
+    present, offsets = _with_past(b, new, [] if past is None else [b("gather", past, n) for n in range(2)])
+    mask = _score_bias(b, padding, present[0], mask_filter_value, attention_bias)
+    (attended,) = _attend(
+        b, [q, *present], scale or None, mask=mask, offsets=offsets, after=0 if unidirectional else None
+    )
+    return [b("merge_heads", attended, x), *([b("stack", *present, axis=0)] if b.result_count > 1 else [])]
+
+
+@rule("MultiHeadAttention", 1, MICROSOFT)
+def multi_head_attention(
+    b: NodeBuilder,
+    queries: Value,
+    keys: Value | None = None,
+    values: Value | None = None,
+    bias: Value | None = None,
+    padding: Value | None = None,
+    attention_bias: Value | None = None,
+    past_keys: Value | None = None,
+    past_values: Value | None = None,
+    past_sequence_length: Value | None = None,
+    cache_indirection: Value | None = None,
+    *,
+    num_heads: int,
+    mask_filter_value: float = -10000.0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> Sequence[Value]:
+    refuse(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection)
+    q, *new = b.several("split_heads", queries, keys, values, bias, heads=num_heads, key_heads=num_heads)
+    present, offsets = _with_past(b, new, [past_keys, past_values])
+    attended, *scores = _attend(
+        b,
+        [q, *present],
+        scale or None,
+        stage="masked" if b.result_count > 3 else None,
+        mask=_score_bias(b, padding, present[0], mask_filter_value, attention_bias),
+        offsets=offsets,
+        after=0 if unidirectional else None,
+    )
+    return [b("merge_heads", attended, queries), *present, *scores]
+
+
+@rule("GroupQueryAttention", 1, MICROSOFT)
+def group_query_attention(
+    b: NodeBuilder,
+    queries: Value,
+    keys: Value | None,
+    values: Value | None,
+    past_keys: Value | None,
+    past_values: Value | None,
+    last_positions: Value,
+    total_length: Value,
+    cos: Value | None = None,
+    sin: Value | None = None,
+    positions: Value | None = None,
+    attention_bias: Value | None = None,
+    sinks: Value | None = None,
+    k_scale: Value | None = None,
+    v_scale: Value | None = None,
+    query_gain: Value | None = None,
+    key_gain: Value | None = None,
+    query_lengths: Value | None = None,
+    *,
+    num_heads: int,
+    kv_num_heads: int,
+    causal: int = 1,
+    do_rotary: int = 0,
+    k_norm_epsilon: float | None = None,
+    k_quant_type: str = "NONE",
+    kv_cache_bit_width: int = 0,
+    local_window_size: int = -1,
+    q_norm_epsilon: float | None = None,
+    qk_norm_epsilon: float = 1e-6,
+    qk_output: int = 0,
+    rotary_interleaved: int = 0,
+    scale: float = 0.0,
+    sliding_window_cache: int = 0,
+    smooth_softmax: int = 0,
+    softcap: float = 0.0,
+    v_quant_type: str = "NONE",
+) -> Sequence[Value]:
+    if k_scale or v_scale or {k_quant_type, v_quant_type} != {"NONE"}:
+        raise UnsupportedError("with a quantised cache")
+    refuse(sliding_window_cache=sliding_window_cache, qk_output=qk_output)
+    q, k, v = b.several("split_heads", queries, keys, values, heads=num_heads, key_heads=kv_num_heads)
+    lengths = b("add", b("reshape", last_positions, (-1,)), 1)
+    starts = b("maximum", b("sub", lengths, query_lengths or b("size_at", q, 2)), 0)
+
+    def prepared(x: Value, gain: Value | None, epsilon: float | None) -> Value:
+        if gain is not None:
+            x = b("trailing_rms_norm", x, gain, epsilon=epsilon or qk_norm_epsilon)
+        if do_rotary:
+            x = b("rotate_by_tables", x, cos, sin, positions or starts, interleaved=bool(rotary_interleaved))
+        return x
+
+    q, k = prepared(q, query_gain, q_norm_epsilon), prepared(k, key_gain, k_norm_epsilon)
+    present = [
+        b("extend_cache", new, past, starts=starts, least_size=total_length)
+        for new, past in ((k, past_keys), (v, past_values))
+    ]
+    (attended,) = _attend(
+        b,
+        [q, *present],
+        scale or None,
+        softcap=softcap,
+        sinks=sinks or (0.0 if smooth_softmax == 1 else None),  # the default in files is also -1
+        mask=attention_bias,
+        lengths=lengths,
+        offsets=starts,
+        before=local_window_size - 1 if local_window_size > 0 else None,
+        after=0 if causal else None,
+        pad_mask=True,
+    )
+    return [b("merge_heads", attended, queries), *present]
+
+
+@rule("RotaryEmbedding", 23)
+def rotary_embedding(
+    b: NodeBuilder, *inputs: Value | None, interleaved: int = 0, num_heads: int = 0, rotary_embedding_dim: int = 0
+) -> Value:
+    size = rotary_embedding_dim or None
+    return b("rotate_by_tables", *inputs, heads=num_heads, interleaved=bool(interleaved), rotary_size=size)
+
+
+@rule("RotaryEmbedding", 1, MICROSOFT)
+def microsoft_rotary_embedding(
+    b: NodeBuilder,
+    x: Value,
+    positions: Value,
+    cos: Value,
+    sin: Value,
+    *,
+    interleaved: int = 0,
+    is_packed_batching: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+) -> Value:
+    refuse(is_packed_batching=is_packed_batching, scale=scale != 1)
+    options = {"interleaved": interleaved, "num_heads": num_heads, "rotary_embedding_dim": rotary_embedding_dim}
+    return rotary_embedding(b, x, cos, sin, positions, **options)
+
+
+@rule("LinearAttention", 27)
+@rule("LinearAttention", 1, MICROSOFT)
+def linear_attention(
+    b: NodeBuilder,
+    queries: Value,
+    keys: Value,
+    values: Value,
+    state: Value | None = None,
+    decay: Value | None = None,
+    beta: Value | None = None,
+    *,
+    kv_num_heads: int,
+    q_num_heads: int,
+    chunk_size: int = 64,
+    scale: float = 0.0,
+    state_window: int = 0,
+    update_rule: str = "gated_delta",
+    v_num_heads: int = 0,
+) -> Sequence[Value]:
+    refuse(state_window=state_window)
+    implied = "_".join(name for name, given in (("gated", decay), ("delta", beta)) if given) or "linear"
+    if update_rule != implied:
+        raise ValueError(f"its update_rule is {update_rule!r}, but it has the inputs of {implied!r}")
+    options = {"heads": q_num_heads, "value_heads": v_num_heads or kv_num_heads, "scale": scale or None}
+    operands = queries, keys, values, state, decay, beta
+    return b.several("linear_attention", *operands, keep_states=b.result_count > 2, **options)
