@@ -39,8 +39,9 @@ def narrow_cast(
 ) -> Array:
     """`cast` to `dtype`, or to that of `like`, with rules for dtypes that NumPy lacks.
 
-    Integers of 2 and 4 bits wrap. With `saturate`, 8-bit floats stop at their greatest number, and do not become
-    inf or NaN. `rounding` applies to float8_e8m0fnu, which holds only powers of two.
+    Beyond the range of a 2- or 4-bit integer, integers wrap and floats give 0, as in ml_dtypes.
+    With `saturate`, 8-bit floats stop at their greatest number, and do not become inf or NaN.
+    `rounding` applies to float8_e8m0fnu, which holds only powers of two.
     """
     if dtype is None:
         if like is None:
@@ -49,7 +50,10 @@ def narrow_cast(
     if dtype not in NARROW or dtype == x.dtype:
         return cast(x, dtype)
     if kind_of(dtype) != "f":
-        return cast(x, np.dtype(np.int32)).astype(dtype)
+        whole, limits = cast(x, np.dtype(np.int32)), ml_dtypes.iinfo(dtype)
+        if kind_of(x.dtype) == "f":
+            whole = xp.where((whole >= int(limits.min)) & (whole <= int(limits.max)), whole, 0)
+        return whole.astype(dtype)
     x = x if kind_of(x.dtype) == "f" and x.dtype.itemsize >= 4 else cast(x, FLOAT32)
     if dtype == _POWERS:
         return _power_of_two(x, saturate, rounding)

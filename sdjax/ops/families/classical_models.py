@@ -1,0 +1,171 @@
+"""Support vector machines, and the steps around classical models: looking up, scaling and transforming."""
+
+import math
+from typing import Literal
+
+import jax
+import numpy as np
+from jax import lax
+from jax.scipy.special import ndtri
+
+from sdjax.ir.dtypes import FLOAT32
+from sdjax.ops.context import index_dtype, require, widened, xp
+from sdjax.ops.families.arithmetic import true_divide
+from sdjax.ops.families.distances import norm1, norm2
+from sdjax.ops.families.framing import as_rows, pad_axes
+from sdjax.ops.families.reductions import reduce_max
+from sdjax.ops.geometry import need_rank, need_shape, need_sizes
+from sdjax.ops.problems import shape_problem
+from sdjax.ops.registry import op
+from sdjax.ops.signature import Array, Float, Index, Ints, Ordered, Real
+
+_BLOCK = 1 << 22  # how many differences an RBF kernel holds at once
+_LEAST_ODDS = 1e-7  # libsvm's bound on the probability of a pair
+_MOST_SWEEPS = 100
+
+
+@op()
+def position_in(x: Ordered, keys: Ordered) -> Array:
+    """The int64 position of each element of x in a vector of keys, or their number if it is not among them.
+
+    NaN matches NaN, and of equal keys the last counts.
+    """
+    need_rank(keys, 1, 1)
+    if keys.size == 0:
+        return xp.zeros(x.shape, index_dtype())
+    x, keys = lax.stop_gradient(x), lax.stop_gradient(keys)
+    order = xp.argsort(keys, stable=True).astype(index_dtype())
+    place = xp.take(order, xp.searchsorted(xp.take(keys, order, mode="clip"), x, "right") - 1, mode="wrap")
+    key = xp.take(keys, place, mode="clip")
+    return xp.where((key == x) | ((key != key) & (x != x)), place, len(keys))
+
+
+@op()
+def mark_categories(positions: Index, count: int, *, allow_unknown: bool = True) -> Array:
+    """Float32 one-hot rows for positions among `count` categories. Any other gives zeros, or fails the run."""
+    need_sizes([count])
+    if not allow_unknown:
+        require(positions < count, "got a category that it does not know")
+    return (xp.asarray(positions)[..., None] == xp.arange(count, dtype=positions.dtype)).astype(FLOAT32)
+
+
+@op()
+def fit_columns(x: Real, width: int) -> Array:
+    """x as a float32 matrix with a row for each example, cut or filled with zeros to `width` columns."""
+    rows = as_rows(x)
+    rows = rows.reshape(len(rows), math.prod(rows.shape[1:]))
+    return pad_axes(rows.astype(FLOAT32), (0, 0, 0, width - rows.shape[1]))
+
+
+@op()
+def normalize_rows(x: Float, norm: Literal["max", "l1", "l2"]) -> Array:
+    """Each row divided by its greatest element or its norm, unless that is 0."""
+    need_rank(x, 1, 2)
+    divisor = {"max": reduce_max, "l1": norm1, "l2": norm2}[norm](x, (-1,), keepdims=True)
+    return true_divide(x, xp.where(divisor == 0, 1, divisor))
+
+
+@op()
+def transform_scores(x: Float, how: Literal["softmax", "logistic", "softmax_zero", "probit"]) -> Array:
+    """Rows of scores after a link. "softmax_zero" leaves out the scores that are 0, and "probit" is Phi^-1."""
+    need_rank(x, 1)
+    scores = widened(x)
+    if how in ("logistic", "probit"):
+        return (jax.nn.sigmoid if how == "logistic" else ndtri)(scores).astype(x.dtype)
+    counted = xp.abs(scores) > 1e-7 if how == "softmax_zero" else None
+    return jax.nn.softmax(scores, -1, where=counted).astype(x.dtype)
+
+
+@op()
+def kernel_matrix(
+    x: Float,
+    vectors: Float,
+    kernel: Literal["linear", "poly", "rbf", "sigmoid"],
+    gamma: float = 0.0,
+    coef0: float = 0.0,
+    degree: float = 0.0,
+) -> Array:
+    """libsvm's kernel of each row of x with each of the vectors, as [rows, vectors]."""
+    need_rank(x, 2, 2)
+    need_rank(vectors, 2, 2)
+    need_shape(x, (len(x), vectors.shape[1]), f"rows of {vectors.shape[1]} features")
+    if kernel == "rbf" and x.size and vectors.size:
+        # |x|^2 - 2 x.v + |v|^2 would be one product, but cancels on features that are not scaled.
+        rows = min(max(_BLOCK // vectors.size, 1), len(x))
+        return xp.exp(-gamma * lax.map(lambda row: xp.square(row - vectors).sum(-1), x, batch_size=rows))
+    products = x @ vectors.T
+    if kernel == "poly":
+        return (gamma * products + coef0) ** (int(degree) if degree.is_integer() else degree)
+    return xp.tanh(gamma * products + coef0) if kernel == "sigmoid" else products
+
+
+def _pairs(scores: Array) -> tuple[int, np.ndarray, np.ndarray]:
+    """How many classes there are if the columns are their pairs (0, 1), (0, 2), ..., and the members of each."""
+    need_rank(scores, 2, 2)
+    classes = (1 + math.isqrt(1 + 8 * scores.shape[1])) // 2
+    if classes * (classes - 1) // 2 != scores.shape[1]:
+        raise shape_problem(f"needs a column for each pair of classes, but {{}} has {scores.shape[1]}", scores)
+    first, second = np.triu_indices(classes, 1)
+    return classes, first.astype(np.int32), second.astype(np.int32)
+
+
+@op()
+def pairwise_decisions(kernels: Float, coefficients: Float, intercepts: Float, counts: Ints) -> Array:
+    """The score of each pair of classes (0, 1), (0, 2), ..., which is positive where the first wins.
+
+    The vectors are in the order of their classes, `counts` of each. Their coefficients are [classes - 1, vectors].
+    """
+    need_sizes(counts)
+    need_rank(kernels, 2, 2)
+    need_shape(kernels, (len(kernels), sum(counts)), "a column for each vector")
+    need_shape(coefficients, (len(counts) - 1, sum(counts)), "coefficients of [classes - 1, vectors]")
+    first, second = np.triu_indices(len(counts), 1)
+    need_shape(intercepts, first.shape, "an intercept for each pair of classes")
+    ends = np.cumsum(counts)[:-1]
+    parts = zip(xp.split(kernels, ends, 1), xp.split(coefficients, ends, 1), strict=True)
+    sums = xp.stack([own @ weights.T for own, weights in parts], 1)
+    halves = (sums.at[:, a, b].get(mode="promise_in_bounds") for a, b in ((first, second - 1), (second, first)))
+    return sum(halves, intercepts[None])
+
+
+@op()
+def pairwise_votes(decisions: Float) -> Array:
+    """How many of its pairs each class wins, as int32 [rows, classes]."""
+    classes, first, second = _pairs(decisions)
+    winners = xp.where(decisions > 0, first, second)
+    rows = xp.arange(len(decisions), dtype=np.int32)[:, None]
+    return xp.zeros((len(decisions), classes), np.int32).at[rows, winners].add(1, mode="promise_in_bounds")
+
+
+@op()
+def pairwise_probabilities(decisions: Float, slopes: Float, offsets: Float) -> Array:
+    """The probabilities [rows, classes] that best fit those of the pairs, sigmoid(-slope * decision - offset).
+
+    This is the second method of Wu, Lin and Weng (2004), stopped as early as libsvm stops it.
+    """
+    classes, first, second = _pairs(decisions)
+    for each in (slopes, offsets):
+        need_shape(each, decisions.shape[1:], "a slope and an offset for each pair of classes")
+    odds = xp.clip(
+        jax.nn.sigmoid(-widened(decisions) * widened(slopes) - widened(offsets)), _LEAST_ODDS, 1 - _LEAST_ODDS
+    )
+    wins = xp.zeros((len(odds), classes, classes), odds.dtype)
+    wins = wins.at[:, first, second].set(odds, mode="drop").at[:, second, first].set(1 - odds, mode="drop")
+    identity = xp.eye(classes, dtype=odds.dtype)
+    q = identity * xp.square(wins).sum(1)[:, None] - wins * wins.swapaxes(1, 2)
+
+    def residuals(p: Array) -> Array:
+        slopes = (q * p[:, None]).sum(-1)
+        return slopes - (p * slopes).sum(-1, keepdims=True)
+
+    def relax(p: Array, unit: Array) -> tuple[Array, None]:
+        change = -(residuals(p) * unit).sum(-1, keepdims=True) / (diagonal * unit).sum(-1, keepdims=True)
+        return (p + change * unit) / (1 + change), None
+
+    def sweep(p: Array, _: None) -> tuple[Array, None]:
+        open_ = (xp.abs(residuals(p)) >= 0.005 / classes).any(-1, keepdims=True)
+        return lax.cond(open_.any(), lambda: xp.where(open_, lax.scan(relax, p, identity)[0], p), lambda: p), None
+
+    diagonal = xp.diagonal(q, axis1=1, axis2=2)
+    start = xp.where(xp.isnan(diagonal).any(-1, keepdims=True), math.nan, xp.full_like(diagonal, 1 / classes))
+    return lax.scan(sweep, start, length=max(_MOST_SWEEPS, classes))[0].astype(decisions.dtype)

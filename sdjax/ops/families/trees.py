@@ -1,0 +1,80 @@
+"""Ensembles of decision trees. All rows go down all trees together, one level at a time."""
+
+import math
+from typing import Literal
+
+import numpy as np
+from jax import lax
+
+from sdjax.ops.context import require_range, widened, xp
+from sdjax.ops.families.arithmetic import true_divide
+from sdjax.ops.geometry import need_rank, need_shape
+from sdjax.ops.registry import op
+from sdjax.ops.signature import Array, Index, Other, Real
+
+# How a feature compares with a threshold. A node's test is the sum of those that take its first branch.
+LESS, EQUAL, GREATER, MISSING = 1, 2, 4, 8
+
+
+def _ordinals(x: Array) -> tuple[Array, Array]:
+    """Integers in the order of the floats, and the one for NaN. XLA would compare subnormal floats as 0."""
+    bits = lax.stop_gradient(widened(x)).view(f"int{8 * max(x.dtype.itemsize, 4)}")
+    limits = np.iinfo(bits.dtype)
+    nan = xp.asarray(limits.min, bits.dtype)
+    return xp.where(xp.isnan(x), nan, xp.where(bits < 0, -(bits & limits.max), bits)), nan
+
+
+@op()
+def tree_leaves(x: Real, thresholds: Real, nodes: Index, roots: Index) -> Array:
+    """The int32 number of the leaf that each row of x reaches in each tree, as [trees, rows].
+
+    A row of `nodes` is a feature, a test, and the two nodes to go to if it holds and if not. There and in `roots`,
+    ~n stands for leaf n. A test adds up 1, 2, 4 and 8, to hold where the feature is less than the node's threshold,
+    equal, greater and NaN.
+    """
+    need_rank(x, 2, 2)
+    need_rank(roots, 1, 1)
+    need_shape(nodes, (thresholds.size, 4), "four numbers for each threshold")
+    nodes, start = (
+        xp.asarray(nodes, np.int32),
+        xp.broadcast_to(xp.asarray(roots, np.int32)[:, None], (len(roots), len(x))),
+    )
+    require_range(nodes[:, 0], 0, x.shape[1], f"reads feature {{value}}, but its rows have {x.shape[1]} features")
+    if x.size == 0 or nodes.size == 0:
+        return ~start
+    (values, nan), (limits, _) = _ordinals(x), _ordinals(thresholds)
+    offsets = xp.arange(len(x), dtype=np.int32)
+
+    def descend(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        depth, at = state
+        place = xp.maximum(at, 0)
+        feature, test, first, second = (xp.take(column, place, mode="clip") for column in columns)
+        value, limit = values.at[offsets, feature].get(mode="clip"), xp.take(limits, place, mode="clip")
+        outcome = xp.where(value < limit, LESS, xp.where(value == limit, EQUAL, GREATER)).astype(np.int32)
+        holds = test & xp.where(value == nan, MISSING, outcome) != 0
+        return depth + 1, xp.where(at < 0, at, xp.where(holds, first, second))
+
+    columns = tuple(nodes.T)
+    # No path is longer than there are nodes, unless an edit has made a cycle.
+    return ~lax.while_loop(lambda s: (s[0] < len(nodes)) & (s[1] >= 0).any(), descend, (np.int32(0), start))[1]
+
+
+@op()
+def combine_leaves(leaves: Index, scores: Other, how: Literal["sum", "average", "min", "max"] = "sum") -> Array:
+    """For each row, the scores [leaves, targets] of its leaves [trees, rows], combined over the trees.
+
+    With "min" and "max", an infinite score that cannot win stands for none, and a target with none gets 0.
+    """
+    need_rank(leaves, 2, 2)
+    need_rank(scores, 2, 2)
+    table = widened(scores)
+    combine, neutral = {"min": (xp.minimum, math.inf), "max": (xp.maximum, -math.inf)}.get(how, (xp.add, 0))
+    total = xp.full((leaves.shape[1], scores.shape[1]), neutral, table.dtype)
+    if leaves.size and table.size:
+        # Tree by tree, which needs little memory, and rounds a tied vote as other runtimes do.
+        total = lax.scan(lambda so_far, at: (combine(so_far, xp.take(table, at, 0, mode="fill")), None), total, leaves)[
+            0
+        ]
+    if how == "average":
+        total = true_divide(total, xp.asarray(max(len(leaves), 1), total.dtype))
+    return (xp.where(total == neutral, 0, total) if neutral else total).astype(scores.dtype)
