@@ -15,7 +15,9 @@ def write_structure(b: Idioms, node: Node, wire_of: Callable[[Value], Wire], reg
     if node.op not in _WRITERS:
         raise UnsupportedError("")
     write, params, attrs = _WRITERS[node.op]
-    if unknown := (set(node.params) - {"captured", *params}) | {k for k, v in node.attrs.items() if v and k not in attrs}:
+    if unknown := (set(node.params) - {"captured", *params}) | {
+        k for k, v in node.attrs.items() if v and k not in attrs
+    }:
         raise UnsupportedError(f"with {min(unknown)}=")
     return write(b, node, {param: [*map(wire_of, node.given(param))] for param in params}, region)
 

@@ -123,7 +123,9 @@ def _outline(source: Source, opset: int) -> onnx.ModelProto:
         each.version = each.version if domain_of(each.domain) else opset
     if opset != source.opsets.get(""):
         least = helper.find_min_ir_version_for([helper.make_opsetid("", opset)])
-        proto.ir_version = max(proto.ir_version, 4, least) if not source.imported or "" in source.opsets else proto.ir_version
+        proto.ir_version = (
+            max(proto.ir_version, 4, least) if not source.imported or "" in source.opsets else proto.ir_version
+        )
     if not source.imported:
         proto.producer_name, proto.producer_version = "sdjax", _version()
     return proto
@@ -144,7 +146,9 @@ def _input_info(source: Source, value: Value, name: str) -> onnx.ValueInfoProto:
             info.type.tensor_type.elem_type = element_type(value.type.dtype)
         return info
     declared = value.type
-    return helper.make_value_info(name, type_proto(declared.dtype, _dims(name, declared.shape, value.axis_names), declared.is_list))
+    return helper.make_value_info(
+        name, type_proto(declared.dtype, _dims(name, declared.shape, value.axis_names), declared.is_list)
+    )
 
 
 def _output_info(graph: Graph, source: Source, value: Value, wire: Wire, name: str) -> onnx.ValueInfoProto:

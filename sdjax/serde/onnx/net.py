@@ -33,7 +33,9 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "Cast": lambda x, to: x.astype(dtype_of(to)),
     "Concat": lambda *xs, axis: np.concatenate(xs, axis),
     "Gather": lambda x, indices, axis=0: np.take(x, indices, axis),
-    "Reshape": lambda x, shape, allowzero=0: x.reshape([n if n or allowzero else x.shape[i] for i, n in enumerate(shape)]),
+    "Reshape": lambda x, shape, allowzero=0: x.reshape(
+        [n if n or allowzero else x.shape[i] for i, n in enumerate(shape)]
+    ),
     "Squeeze": lambda x, axes=None: np.squeeze(x, None if axes is None else tuple(axes)),
     "Transpose": lambda x, perm=None: np.transpose(x, perm),
     "Unsqueeze": lambda x, axes: np.expand_dims(x, tuple(axes)),
@@ -133,9 +135,13 @@ class Net:
             return value
         if value.array is not None:
             return value.array.tolist()
-        later = (n for n in range(self.opset, newest_opset()) if (s := find_schema(op_type, n)) and name not in s.attributes)
+        later = (
+            n for n in range(self.opset, newest_opset()) if (s := find_schema(op_type, n)) and name not in s.attributes
+        )
         version = next(later, None)
-        raise UnsupportedError(f"with computed {name}" + (f" before opset {version}; save with opset={version}" if version else ""))
+        raise UnsupportedError(
+            f"with computed {name}" + (f" before opset {version}; save with opset={version}" if version else "")
+        )
 
     def _working_dtype(self, schema: defs.OpSchema, variable: str, dtype: DType | None) -> DType | None:
         wider: list[DType | None] = [as_dtype(name) for name in _WIDER.get(str(dtype), ())]
@@ -161,7 +167,9 @@ class Net:
             result.hint = present[0].name or present[0].hint
         return result
 
-    def _add(self, schema: defs.OpSchema, node: onnx.NodeProto, inputs: Sequence[Wire | None], count: int) -> list[Wire]:
+    def _add(
+        self, schema: defs.OpSchema, node: onnx.NodeProto, inputs: Sequence[Wire | None], count: int
+    ) -> list[Wire]:
         """ONNX's own inference checks the node, and gives the types of its results."""
         given = {f"in{position}": wire for position, wire in enumerate(inputs) if wire}
         node.input.extend(f"in{position}" if wire else "" for position, wire in enumerate(inputs))

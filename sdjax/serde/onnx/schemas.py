@@ -62,7 +62,9 @@ def fits(schema: defs.OpSchema, inputs: Sequence[DType | None], outputs: Sequenc
     chosen: dict[str, DType] = {}
     for formals, dtypes in ((schema.inputs, inputs), (schema.outputs, outputs)):
         for variable, dtype in zip(type_variables(formals, len(dtypes)), dtypes, strict=True):
-            if dtype is not None and not (allows(schema, variable, dtype) and chosen.setdefault(variable, dtype) == dtype):
+            if dtype is not None and not (
+                allows(schema, variable, dtype) and chosen.setdefault(variable, dtype) == dtype
+            ):
                 return False
     return True
 

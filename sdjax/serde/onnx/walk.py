@@ -79,7 +79,9 @@ class Walk:
             array = np.asarray(self.graph.arrays[value]) if known else None
             name = None if value.type.weak else value.name
             declared = value.type
-            self.leaves[value] = Wire(self.net, value.name, declared.dtype, declared.shape, array, declared.is_list, name)
+            self.leaves[value] = Wire(
+                self.net, value.name, declared.dtype, declared.shape, array, declared.is_list, name
+            )
         return self.leaves[value]
 
     def _write(self, values: Sequence[Value]) -> list[Wire]:
