@@ -18,7 +18,8 @@ def _names(text: str) -> frozenset[str]:
 # Ops that hand their first operand's elements on, so that it is what comes after them that counts.
 _CARRIERS = _names(
     "identity cast cast_like permute reshape as_matrix flatten expand_dims squeeze slice slice_axes strided_slice "
-    "getitem split split_v unstack broadcast_to tile reverse pad check_numerics div true_divide neg exp softplus"
+    "getitem split split_v unstack broadcast_to tile reverse pad check_numerics div true_divide neg exp softplus "
+    "narrow_cast pad_axes triangle move_axis as_rows"
 )
 # Ops whose float operands are all learned, but for those named in `_UNLEARNED`.
 _LAYERS = _names(
@@ -27,10 +28,11 @@ _LAYERS = _names(
     "deconv1d deconv2d deconv3d deconv2d_tf deconv3d_tf conv_transpose_nd "
     "layer_norm trailing_layer_norm rms_norm trailing_rms_norm group_norm instance_norm "
     "batch_norm fused_batch_norm frozen_batch_norm training_batch_norm prelu broadcast_prelu "
-    "rnn_sequence gru_sequence lstm_sequence lstm_block lstm_cell lstm_layer gru gru_cell routed_experts"
+    "rnn_sequence gru_sequence lstm_sequence lstm_block lstm_cell lstm_layer gru gru_cell"
 )
-_UNLEARNED = _names("mean variance history offsets mask initial_h initial_c router")
-_ELEMENTWISE = _names("add mul concat stack gather merge_add")
+_UNLEARNED = _names("mean variance history offsets mask initial_h initial_c")
+_PARAMETERS = {("split_heads", "bias"), ("attention_with_scores", "sinks")}
+_ELEMENTWISE = _names("add mul concat stack gather gather_elements merge_add")
 # No gradient passes these.
 _FLAT = _names("eq neq lt lte gt gte is_nan argmax argmin sign floor ceil round rint stop_gradient")
 
@@ -120,7 +122,7 @@ def _is_weight(flow: _Flow, value: Value, array: np.ndarray, doubtful: bool) -> 
     uses = flow.onward([value])
     if array.size == 0 or _is_frequencies(flow, value, array):
         return False
-    if any(use.node.op in _LAYERS and use.param not in _UNLEARNED for use in uses):
+    if any(map(_is_learned, uses)):
         return True
     if array.size == 1:  # a scalar in all but shape, unless it is the bias of a layer with one output
         return any(use.node.op == "add" and any(other.op in _LAYERS for other in use.others) for use in uses)
@@ -130,6 +132,12 @@ def _is_weight(flow: _Flow, value: Value, array: np.ndarray, doubtful: bool) -> 
         return False
     sample = array.reshape(-1)[:_SAMPLE].astype(np.float64)
     return not (_is_mask(sample) or _is_sinusoids(array) or (doubtful and sample.min() == sample.max()))
+
+
+def _is_learned(use: _Use) -> bool:
+    if use.node.op in _LAYERS:
+        return use.param not in _UNLEARNED
+    return (use.node.op, use.param) in _PARAMETERS
 
 
 def _is_mask(sample: np.ndarray) -> bool:

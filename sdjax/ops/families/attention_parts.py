@@ -63,7 +63,7 @@ def split_heads(
 
 @op()
 def merge_heads(x: Float, like: Shaped) -> Array:
-    """x [batch, heads, time, features] in the dtype of `like`, and with its heads joined unless `like` has four axes."""
+    """x [batch, heads, time, features] in the dtype of `like`, with its heads joined unless `like` has four axes."""
     need_rank(x, 4, 4)
     x = x.astype(jnp.result_type(like.dtype))
     return x if like.ndim == 4 else lax.collapse(jnp.swapaxes(x, 1, 2), 2)

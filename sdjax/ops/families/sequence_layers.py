@@ -42,9 +42,13 @@ class _Side(NamedTuple):
     recurrent_bias: Array  # [1, gates * units]
     functions: Sequence[_Function]
     clip: float | None
+    rounded: _Function
 
     def gate(self, which: int, x: Array) -> Array:
         return self.functions[which](x if self.clip is None else jnp.clip(x, -self.clip, self.clip))
+
+
+_Step: TypeAlias = Callable[[_Side, _States, Array], _States]
 
 
 def _function(kind: LSTMActivations, alpha: float | None, beta: float | None) -> _Function:
@@ -53,7 +57,7 @@ def _function(kind: LSTMActivations, alpha: float | None, beta: float | None) ->
     return functools.partial(hard_sigmoid, alpha=0.2 if alpha is None else alpha, beta=0.5 if beta is None else beta)
 
 
-def _functions(kinds: Activations, alphas: Parameters, betas: Parameters, each: int) -> list[_Function]:
+def gate_functions(kinds: Activations, alphas: Parameters, betas: Parameters, each: int) -> list[_Function]:
     """`each` functions for the first direction, then as many for the second."""
     if len(kinds) not in (each, 2 * each) or any(len(given) not in (0, len(kinds)) for given in (alphas, betas)):
         raise Problem(
@@ -63,8 +67,8 @@ def _functions(kinds: Activations, alphas: Parameters, betas: Parameters, each: 
     return list(map(_function, kinds, alphas or blank, betas or blank)) * (2 * each // len(kinds))
 
 
-def _run(
-    step: Callable[[_Side, _States, Array], _States],
+def run_layer(
+    step: _Step,
     gates: int,
     operands: tuple[Array, Array, Array, Array | None, Array | None],
     initial: Sequence[Array | None],
@@ -72,8 +76,12 @@ def _run(
     direction: Direction,
     batch_first: bool,
     clip: float | None,
+    rounded: _Function = lambda x: x,
 ) -> tuple[Array, ...]:
-    """Scan `step(side, states, input's product)` in each direction. The first state is the output."""
+    """Scan `step(side, states, input's product)` in each direction. The first state is the output.
+
+    A quantised LSTM gives `rounded`, which x and each h pass through before their products.
+    """
     x, weights, recurrent, bias, lengths = operands
     for each in (x, weights, recurrent):
         need_rank(each, 3, 3)
@@ -112,8 +120,8 @@ def _run(
 
     runs, count = [], len(functions) // 2
     for n in range(sides):
-        side = _Side(n, widened(recurrent[n]).T, biases[n, 1], functions[n * count : (n + 1) * count], clip)
-        products = jnp.einsum("tbi,gi->tbg", wide, widened(weights[n])) + biases[n, :1]
+        side = _Side(n, widened(recurrent[n]).T, biases[n, 1], functions[n * count : (n + 1) * count], clip, rounded)
+        products = jnp.einsum("tbi,gi->tbg", rounded(wide), widened(weights[n])) + biases[n, :1]
         first, backward = tuple(each[n] for each in starts), direction == "reverse" or n == 1
         runs.append(lax.scan(functools.partial(advance, side), first, (products, live), reverse=backward))
     sequence = jnp.stack([run[1] for run in runs], 1)
@@ -143,8 +151,8 @@ def rnn_sequence(
     def step(side: _Side, states: _States, product: Array) -> _States:
         return (side.gate(0, product + states[0] @ side.recurrent + side.recurrent_bias),)
 
-    operands, functions = (x, weights, recurrent_weights, bias, lengths), _functions(activations, alphas, betas, 1)
-    return _run(step, 1, operands, [initial_h], functions, direction, batch_first, clip)
+    operands, functions = (x, weights, recurrent_weights, bias, lengths), gate_functions(activations, alphas, betas, 1)
+    return run_layer(step, 1, operands, [initial_h], functions, direction, batch_first, clip)
 
 
 @op(results=2)
@@ -182,8 +190,27 @@ def gru_sequence(
             recalled = (reset * h) @ side.recurrent[:, cut:] + side.recurrent_bias[:, cut:]
         return ((1 - update) * side.gate(1, product[:, cut:] + recalled) + update * h,)
 
-    operands, functions = (x, weights, recurrent_weights, bias, lengths), _functions(activations, alphas, betas, 2)
-    return _run(step, 3, operands, [initial_h], functions, direction, batch_first, clip)
+    operands, functions = (x, weights, recurrent_weights, bias, lengths), gate_functions(activations, alphas, betas, 2)
+    return run_layer(step, 3, operands, [initial_h], functions, direction, batch_first, clip)
+
+
+def lstm_step(peepholes: Array | None, coupled: bool) -> _Step:
+    """One step of an LSTM, for `run_layer`."""
+
+    def step(side: _Side, states: _States, product: Array) -> _States:
+        h, c = states
+        sums = jnp.split(product + side.rounded(h) @ side.recurrent + side.recurrent_bias, 4, 1)
+
+        def gate(which: int, cell: Array) -> Array:
+            if peepholes is None:
+                return side.gate(0, sums[which])
+            return side.gate(0, sums[which] + widened(peepholes[side.number]).reshape(3, 1, -1)[which] * cell)
+
+        entry = gate(0, c)
+        c = (1 - entry if coupled else gate(2, c)) * c + entry * side.gate(1, sums[3])
+        return gate(1, c) * side.functions[2](c), c
+
+    return step
 
 
 @op(results=3)
@@ -214,18 +241,7 @@ def lstm_sequence(
         peepholes, (len(recurrent_weights), 3 * recurrent_weights.shape[2]), "peepholes of [directions, 3 * units]"
     )
 
-    def step(side: _Side, states: _States, product: Array) -> _States:
-        h, c = states
-        sums = jnp.split(product + h @ side.recurrent + side.recurrent_bias, 4, 1)
-
-        def gate(which: int, cell: Array) -> Array:
-            if peepholes is None:
-                return side.gate(0, sums[which])
-            return side.gate(0, sums[which] + widened(peepholes[side.number]).reshape(3, 1, -1)[which] * cell)
-
-        entry = gate(0, c)
-        c = (1 - entry if coupled else gate(2, c)) * c + entry * side.gate(1, sums[3])
-        return gate(1, c) * side.functions[2](c), c
-
-    operands, functions = (x, weights, recurrent_weights, bias, lengths), _functions(activations, alphas, betas, 3)
-    return _run(step, 4, operands, [initial_h, initial_c], functions, direction, batch_first, clip)
+    operands, functions = (x, weights, recurrent_weights, bias, lengths), gate_functions(activations, alphas, betas, 3)
+    return run_layer(
+        lstm_step(peepholes, coupled), 4, operands, [initial_h, initial_c], functions, direction, batch_first, clip
+    )

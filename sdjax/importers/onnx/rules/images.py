@@ -147,3 +147,13 @@ def non_max_suppression(
 def image_scaler(b: NodeBuilder, x: Value, *, bias: Sequence[float] = (), scale: float = 1.0) -> Value:
     scaled = b("mul", x, scale)
     return b("bias_add", scaled, list(bias), nchw=True) if bias else scaled
+
+
+@rule("DepthToSpace", 1)
+def depth_to_space(b: NodeBuilder, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    return b("depth_to_space", x, blocksize, "NCHW", mode=mode)
+
+
+@rule("SpaceToDepth", 1)
+def space_to_depth(b: NodeBuilder, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    return b("space_to_depth", x, blocksize, "NCHW", mode=mode)

@@ -23,7 +23,7 @@ _ACTIVATIONS = {
 }
 
 
-def _activations(names: Sequence[str | bytes], alphas: Sequence[float], betas: Sequence[float]) -> dict[str, Any]:
+def activation_options(names: Sequence[str | bytes], alphas: Sequence[float], betas: Sequence[float]) -> dict[str, Any]:
     """The activations, each of which takes the next alpha and beta if it has a use for them."""
     texts = [name.decode() if isinstance(name, bytes) else name for name in names]
     if unknown := [text for text in texts if text.lower() not in _ACTIVATIONS]:
@@ -49,7 +49,7 @@ def rnn(
     hidden_size: int = 0,
     layout: int = 0,
 ) -> Sequence[Value]:
-    options = _activations(activations, activation_alpha, activation_beta)
+    options = activation_options(activations, activation_alpha, activation_beta)
     return b.several("rnn_sequence", *inputs, direction=direction, batch_first=bool(layout), clip=clip, **options)
 
 
@@ -66,7 +66,9 @@ def gru(
     layout: int = 0,
     linear_before_reset: int = 0,
 ) -> Sequence[Value]:
-    options = _activations(activations, activation_alpha, activation_beta) | {"reset_after": bool(linear_before_reset)}
+    options = activation_options(activations, activation_alpha, activation_beta) | {
+        "reset_after": bool(linear_before_reset)
+    }
     return b.several("gru_sequence", *inputs, direction=direction, batch_first=bool(layout), clip=clip, **options)
 
 
@@ -83,5 +85,5 @@ def lstm(
     input_forget: int = 0,
     layout: int = 0,
 ) -> Sequence[Value]:
-    options = _activations(activations, activation_alpha, activation_beta) | {"coupled": bool(input_forget)}
+    options = activation_options(activations, activation_alpha, activation_beta) | {"coupled": bool(input_forget)}
     return b.several("lstm_sequence", *inputs, direction=direction, batch_first=bool(layout), clip=clip, **options)
