@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 
@@ -23,6 +23,11 @@ from sdjax.ops.regions import body as open_body
 from sdjax.ops.regions import captures, parameter, structural
 
 _Item = SDVariable | TensorArray
+_T = TypeVar("_T")
+
+
+class _Reshaped(Exception):
+    """A loop's body changes the shapes of the variables at these positions, which it was built to take as fixed."""
 
 
 class ControlFlow(Tensors):
@@ -65,30 +70,37 @@ class ControlFlow(Tensors):
         body: Callable[..., Any],
         *,
         max_iterations: int | None = None,
+        varying: bool = False,
         name: str | None = None,
     ) -> Any:
         """The loop variables after `while condition(*variables): variables = body(*variables)`.
 
-        Each keeps its shape and dtype. In Java's form, `f(sd, variables)`, the functions get them as one list.
+        Each keeps its dtype. In Java's form, `f(sd, variables)`, the functions get them as one list.
 
         Args:
             max_iterations: A bound, which reverse mode needs under `as_function`. To exceed it is an error.
+            varying: The variables' sizes are not known in the body, and any may change. Without this, open sizes
+                may change, and so may those that the body plainly changes: it is then called a second time.
         """
         bound = None if max_iterations is None else count(max_iterations, "max_iterations", least=0)
         several = isinstance(loop_vars, list | tuple)
         with self._graph.transaction():
             stem = self._builder.name(name, WHILE)
             starts, structure = self._loop_variables(list(loop_vars) if several else [loop_vars])
-            with self._body(f"{stem}/condition") as first:
-                params = self._parameters(starts)
-                going = self._condition(self._call(condition, *structure.unflatten(params), listed=True))
-                test = Region(tuple(map(_value, params)), (going,))
-            with self._body(f"{stem}/body") as second:
-                params = self._parameters(starts)
-                returned = self._call(body, *structure.unflatten(params), listed=True)
-                step = Region(tuple(map(_value, params)), self._next_state(starts, self._flatten(returned)[0]))
-            inputs = {"init": list(map(_value, starts)), "captured": captures([test, step], [first, second])}
-            results = self._structural(WHILE, inputs, {"max_iterations": bound}, len(starts), stem, [test, step])
+
+            def build(varies: Container[int]) -> Sequence[Value]:
+                with self._body(f"{stem}/condition") as first:
+                    params = self._parameters(starts, varies)
+                    going = self._condition(self._call(condition, *structure.unflatten(params), listed=True))
+                    test = Region(tuple(map(_value, params)), (going,))
+                with self._body(f"{stem}/body") as second:
+                    params = self._parameters(starts, varies)
+                    returned = self._call(body, *structure.unflatten(params), listed=True)
+                    step = Region(tuple(map(_value, params)), self._next_state(params, self._flatten(returned)[0]))
+                inputs = {"init": list(map(_value, starts)), "captured": captures([test, step], [first, second])}
+                return self._structural(WHILE, inputs, {"max_iterations": bound}, len(starts), stem, [test, step])
+
+            results = self._settled(build, range(len(starts) if varying else 0))
             final = structure.unflatten(self._wrap(results, starts))
             return tuple(final) if several else final[0]
 
@@ -100,6 +112,7 @@ class ControlFlow(Tensors):
         *,
         length: Any = None,
         reverse: bool = False,
+        varying: bool = False,
         name: str | None = None,
     ) -> tuple[Any, Any]:
         """`(carry, ys)`, from `carry, y = body(carry, x)` for each row x of `xs`, with the y stacked, as in JAX.
@@ -107,6 +120,7 @@ class ControlFlow(Tensors):
         Args:
             length: The number of steps, a number or a variable. It is needed if there are no `xs`.
             reverse: Go through the rows backward. The `ys` still line up with the `xs`.
+            varying: As for `while_loop`.
         """
         with self._graph.transaction():
             stem = self._builder.name(name, SCAN)
@@ -115,15 +129,24 @@ class ControlFlow(Tensors):
             sequences = [self._typed(x, None) for x in leaves]
             if not sequences and length is None:
                 raise ArgumentError(f"scan needs xs or a length.\n  {caller()}")
-            with self._body(f"{stem}/body") as token:
-                params, rows = self._parameters(starts), self._parameters(sequences, one_row=True)
-                returned = self._call(body, structure.unflatten(params), rows_structure.unflatten(rows))
-                if not isinstance(returned, tuple | list) or len(returned) != 2:
-                    raise ArgumentError(f"the body of scan must return (carry, y); y may be None.\n  {caller()}")
-                carried = self._next_state(starts, self._flatten(returned[0])[0])
-                leaves, ys_structure = self._flatten(returned[1])
-                ys = [self._typed(y, None) for y in leaves]
-                region = Region(tuple(map(_value, [*params, *rows])), (*carried, *map(_value, ys)))
+
+            def build(varies: Container[int]) -> tuple[Region, object, list[SDVariable], Any]:
+                with self._body(f"{stem}/body") as token:
+                    params, rows = self._parameters(starts, varies), self._parameters(sequences, one_row=True)
+                    returned = self._call(body, structure.unflatten(params), rows_structure.unflatten(rows))
+                    if not isinstance(returned, tuple | list) or len(returned) != 2:
+                        raise ArgumentError(f"the body of scan must return (carry, y); y may be None.\n  {caller()}")
+                    carried = self._next_state(params, self._flatten(returned[0])[0])
+                    leaves, ys_structure = self._flatten(returned[1])
+                    ys = [self._typed(y, None) for y in leaves]
+                return (
+                    Region(tuple(map(_value, [*params, *rows])), (*carried, *map(_value, ys))),
+                    token,
+                    ys,
+                    ys_structure,
+                )
+
+            region, token, ys, ys_structure = self._settled(build, range(len(starts) if varying else 0))
             variable = isinstance(length, SDVariable)
             inputs = {
                 "init": list(map(_value, starts)),
@@ -144,8 +167,8 @@ class ControlFlow(Tensors):
         """An empty list of tensors.
 
         Args:
-            size: A number or a variable. A loop or a branch can write only to an array that has one. Without it
-                the array grows, and its elements may differ in shape.
+            size: A number or a variable. Without it the array grows, and its elements may differ in shape, but a
+                loop that writes to it is unrolled.
             element_shape: Needed only where the array is read before anything can have been written to it.
         """
         handle = self._build(OPS["list_new"], (dtype, size, None if size is None else element_shape), {}, None)
@@ -245,28 +268,47 @@ class ControlFlow(Tensors):
 
     def _loop_variables(self, tree: Any) -> tuple[list[_Item], Any]:
         leaves, structure = self._flatten(tree)
-        if any(isinstance(leaf, TensorArray) and leaf._growing for leaf in leaves):
-            raise ArgumentError(f"a loop can carry only a tensor array that has a size=.\n  {caller()}")
         return [self._item(leaf) for leaf in leaves], structure
 
-    def _parameters(self, sources: Sequence[_Item], *, one_row: bool = False) -> list[_Item]:
-        values = [parameter(self._builder, _value(source), caller(), one_row=one_row) for source in sources]
+    def _settled(self, build: Callable[[Container[int]], _T], varies: Iterable[int]) -> _T:
+        """`build(positions of the variables whose shapes vary)`, again for as long as it finds more of them."""
+        found = set(varies)
+        while True:
+            try:
+                with self._graph.transaction():
+                    return build(found)
+            except _Reshaped as error:
+                found.update(error.args)
+
+    def _parameters(
+        self, sources: Sequence[_Item], varies: Container[int] = (), *, one_row: bool = False
+    ) -> list[_Item]:
+        values = []
+        for position, source in enumerate(sources):
+            value = parameter(self._builder, _value(source), caller(), one_row=one_row, varying=position in varies)
+            # What the body may have relied on, which the run then holds it to.
+            value.type = TensorType(shape=self._type(value).shape)
+            values.append(value)
         return self._wrap(values, sources)
 
-    def _next_state(self, starts: Sequence[_Item], returned: Sequence[Any]) -> tuple[Value, ...]:
-        if len(returned) != len(starts):
+    def _next_state(self, params: Sequence[_Item], returned: Sequence[Any]) -> tuple[Value, ...]:
+        if len(returned) != len(params):
             raise ArgumentError(
-                f"the loop has {len(starts)} variables, but its body returns {len(returned)}.\n  {caller()}"
+                f"the loop has {len(params)} variables, but its body returns {len(returned)}.\n  {caller()}"
             )
-        state = tuple(_value(self._item(new, old)) for new, old in zip(returned, starts, strict=True))
-        for position, (old, new) in enumerate(zip(starts, state, strict=True)):
-            a, b = self._type(_value(old)), self._type(new)
-            if a.is_list != b.is_list or _other_dtype(a, b) or differ(a.shape, b.shape):
+        state = tuple(_value(self._item(new, old)) for new, old in zip(returned, params, strict=True))
+        reshaped = []
+        for position, (old, new) in enumerate(zip(map(_value, params), state, strict=True)):
+            a, b = self._type(old), self._type(new)
+            if a.is_list != b.is_list or _other_dtype(a, b) or (differ(a.shape, b.shape) and (old.varies or a.is_list)):
                 error = DTypeError if _other_dtype(a, b) else ShapeError
                 raise error(
-                    f"loop variable {position} must keep its shape and dtype, but the body turns {_show(a)} into "
+                    f"loop variable {position} must keep its rank and dtype, but the body turns {_show(a)} into "
                     f"{_show(b)}.\n  {new.origin}"
                 )
+            reshaped += [position] if differ(a.shape, b.shape) else []
+        if reshaped:
+            raise _Reshaped(*reshaped)
         return state
 
     def _wrap(self, values: Sequence[Value], like: Sequence[_Item]) -> list[_Item]:

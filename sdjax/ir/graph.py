@@ -37,6 +37,8 @@ class Value:
     axis_names: tuple[str | None, ...] = ()  # what an imported file calls its open axes
     body: object = None  # what the branch or loop body that it was built in goes by; only that may use it
     stands_for: tuple[Value, bool] | None = None  # for a region's parameter: a tensor, or (if True) one row of it
+    varies: bool = False  # for a loop's parameter: its sizes may differ from those that it starts with
+    feed_type: TensorType | None = None  # for a stored tensor that a feed may stand in for: what that must be
 
     @property
     def stored(self) -> bool:

@@ -22,6 +22,8 @@ class TensorType(NamedTuple):
     entries: Entries | None = None  # a small tensor's elements, flat, as far as they are known
     weak: bool = False  # a Python number or list, which takes the dtype of the operands beside it
     is_list: bool = False  # a tensor array, whose shape is that of its elements stacked
+    optional: bool = False  # it may be absent
+    keys: DType | None = None  # for a map, or a list of maps: the dtype of the keys. `dtype` is that of the values.
 
     def admits(self, shape: tuple[int, ...]) -> bool:
         """Whether an array of this shape can have this type."""
@@ -66,6 +68,18 @@ def differ(first: Shape | None, second: Shape | None) -> bool:
     if first is None or second is None:
         return False
     return len(first) != len(second) or any(a != b and None not in (a, b) for a, b in zip(first, second, strict=True))
+
+
+def either(first: TensorType, *others: TensorType) -> TensorType:
+    """What is known of a value that has one of these types."""
+    types = (first, *others)
+    shapes = [t.shape for t in types if t.shape is not None]
+    shape = None
+    if len(shapes) == len(types) and len({len(each) for each in shapes}) == 1:
+        shape = tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True))
+    dtype = next((t.dtype for t in types if t.dtype is not None), None)
+    is_list, optional = any(t.is_list for t in types), any(t.optional for t in types)
+    return TensorType(dtype, shape, is_list=is_list, optional=optional, keys=first.keys)
 
 
 def show_shape(shape: Shape | None) -> str:

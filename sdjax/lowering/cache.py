@@ -9,13 +9,23 @@ from weakref import WeakKeyDictionary
 from sdjax.ir.errors import RecompileWarning, listing
 from sdjax.ir.graph import Value
 from sdjax.ir.origin import caller
-from sdjax.lowering.plan import Plan
+from sdjax.lowering.plan import TAPE, Plan
+from sdjax.lowering.tape import fingerprint, signature
 
 _T = TypeVar("_T")
 _Signature = tuple[Hashable, ...]
 
 CAPACITY = 64
 WARN_AFTER = 16
+
+
+def signature_of(plan: Plan, feeds: Mapping[Value, Any], fixed: Mapping[Value, Any]) -> _Signature:
+    """All that a plan's program depends on."""
+    return (
+        *[signature(feeds[value]) for value in plan.feeds],
+        *[fingerprint(fixed[value]) for value in plan.fixed],
+        fixed[TAPE].key if TAPE in fixed else None,
+    )
 
 
 class BoundedCache:
@@ -54,24 +64,21 @@ class Executables(BoundedCache):
         make: Callable[[], _T],
     ) -> _T:
         """The entry for these feeds' shapes and these fixed values, made now if there is none."""
-        signature = (
-            *[feeds[value].shape for value in plan.feeds],
-            *[(fixed[value].shape, fixed[value].tobytes()) for value in plan.fixed],
-        )
+        found = signature_of(plan, feeds, fixed)
 
         def make_and_count() -> _T:
-            self._count(plan, purpose, signature)
+            self._count(plan, purpose, found)
             return make()
 
-        return self.get((plan, purpose, signature), make_and_count)
+        return self.get((plan, purpose, found), make_and_count)
 
-    def _count(self, plan: Plan, purpose: Hashable, signature: _Signature) -> None:
+    def _count(self, plan: Plan, purpose: Hashable, found: _Signature) -> None:
         seen = self._history.setdefault(plan, {}).setdefault(purpose, [])
         if len(seen) == WARN_AFTER:
             return
-        seen.append(signature)
+        seen.append(found)
         if len(seen) == WARN_AFTER:
-            columns = zip((*plan.feeds, *plan.fixed), zip(*seen, strict=True), strict=True)
+            columns = zip((*plan.feeds, *plan.fixed, TAPE), zip(*seen, strict=True), strict=True)
             changing = {value.name: None for value, column in columns if len(set(column)) > 1}
             if changing:
                 file, line = caller()

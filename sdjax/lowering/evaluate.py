@@ -1,26 +1,32 @@
 """The interpreter: it traces a plan's steps into JAX, one op at a time."""
 
 import functools
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from sdjax.ir.errors import GraphError, UnsupportedError
-from sdjax.ir.graph import Node, Value
+from sdjax.ir.dtypes import convert
+from sdjax.ir.errors import DTypeError, GraphError
+from sdjax.ir.graph import GRADIENT, IF, SCAN, WHILE, Node, Value
+from sdjax.lowering import control, loops
 from sdjax.lowering.autocast import autocast
 from sdjax.lowering.checks import Check
 from sdjax.lowering.choice import implementation
-from sdjax.lowering.control import HANDLERS
 from sdjax.lowering.effects import Effects, Update
 from sdjax.lowering.frame import Frame, Mode
-from sdjax.lowering.plan import Plan, Step
+from sdjax.lowering.plan import TAPE, Plan, Step
 from sdjax.lowering.remat import in_segments
-from sdjax.ops import OPS
+from sdjax.lowering.tape import Undecided, concrete
+from sdjax.ops import OPS, Op
 from sdjax.ops.apply import apply
 from sdjax.ops.context import Context
 from sdjax.ops.problems import Problem
+from sdjax.ops.text import is_text, makes_text
+
+_HANDLERS = {IF: control.if_cond, WHILE: loops.while_loop, SCAN: loops.scan, GRADIENT: control.gradient}
 
 
 def evaluate(
@@ -35,41 +41,57 @@ def evaluate(
 
     Args:
         arguments: The weights and feeds: tracers, or arrays for a run op by op.
-        fixed: The NumPy arrays that the program is specialised to.
+        fixed: The NumPy arrays that the program is specialised to, and the tape of a driven run.
         nudges: Zeros to add to some values, which gives differentiation a handle on any tensor.
         drive: Runs the plan's steps in its own way, such as one at a time.
     """
-    frame = Frame(plan, mode, _interpret, {**plan.baked, **fixed}, {**plan.baked, **arguments}, nudges or {})
-    frame.device.update({v: frame.array(v) + nudge for v, nudge in frame.nudges.items() if v in frame.device})
+    tape = fixed.get(TAPE)
+    device = {**plan.baked, **(tape.texts if tape else {}), **arguments}
+    frame = Frame(plan, mode, _interpret, {**plan.baked, **fixed}, device, nudges or {}, tape=tape)
+    frame.device.update({v: _nudged(frame.array(v), nudge) for v, nudge in frame.nudges.items() if v in frame.device})
     precision = mode.precision or jax.default_matmul_precision.value
     with jax.default_matmul_precision(precision), jax.numpy_rank_promotion("allow"):
         if drive or mode.remat:
             (drive or in_segments)(frame)
         else:
             _interpret(frame, plan.steps)
-    return [frame.array(value) for value in plan.outputs], frame.effects
+    last = {update.value: update for update in frame.effects.updates}
+    return [frame.array(value) for value in plan.outputs], frame.effects._replace(updates=list(last.values()))
 
 
 def _interpret(frame: Frame, steps: Iterable[Step]) -> None:
     for step in steps:
-        results = HANDLERS.get(step.node.op, _apply_rule)(frame, step)
-        for value, result in zip(step.node.outputs, results, strict=True):
-            if step.on_host:
-                frame.host[value] = result
-            else:
-                frame.device[value] = result + frame.nudges[value] if value in frame.nudges else result
+        node = step.node
+        if step.on_host:
+            # What follows from a loop's variables is known to the host only while that loop is unrolled.
+            if all(
+                v in (frame.host if known else frame.device)
+                for v, known in zip(node.inputs, step.from_host, strict=True)
+            ):
+                frame.host.update(zip(node.outputs, _apply_rule(frame, step), strict=True))
+            continue
+        for value, result in zip(node.outputs, _HANDLERS.get(node.op, _apply_rule)(frame, step), strict=True):
+            frame.device[value] = _nudged(result, frame.nudges[value]) if value in frame.nudges else result
+        if step.bodies:
+            frame.publish(node.outputs)
+
+
+def _nudged(result: Any, nudge: Any) -> Any:
+    return jax.tree.map(operator.add, result, nudge)
 
 
 def _apply_rule(frame: Frame, step: Step) -> Sequence[Any]:
     node, op = step.node, OPS[step.node.op]
     operands = [
-        (frame.host if known else frame.device)[v] for v, known in zip(node.inputs, step.from_host, strict=True)
+        frame.known(v) if known else frame.device[v] for v, known in zip(node.inputs, step.from_host, strict=True)
     ]
     context = Context(step.on_host, frame.mode.training, frame.key(node) if op.random else None)
     run = functools.partial(
-        apply, op if step.on_host else implementation(op, frame.mode), node.params, node.attrs, context=context
+        apply, op if step.on_host else implementation(op, frame.mode, node), node.params, node.attrs, context=context
     )
     try:
+        if frame.plan.textual and not step.on_host and _is_hosted(op, node, operands):
+            return _apply_on_host(frame, node, operands)
         narrow = None if step.on_host else frame.mode.autocast
         results = run(operands) if narrow is None else autocast(op, node.params, operands, narrow, run)
     except Problem as problem:
@@ -78,19 +100,42 @@ def _apply_rule(frame: Frame, step: Step) -> Sequence[Any]:
         for requirement in context.requirements:
             # The host can check a feed that is used as it was fed, unless that use is in a branch or a loop.
             feeds = frame.plan.feeds if frame.report is None else ()
-            frame.check(
-                Check.of(requirement, node, next((v for v in feeds if frame.device[v] is requirement.values), None))
-            )
-        frame.effects.updates.extend(_update(frame, node, name, array) for name, array in context.assignments.items())
+            fed = next((v for v in feeds if frame.device.get(v) is requirement.values), None)
+            frame.check(Check.of(requirement, node, fed))
+    frame.effects.updates.extend(_update(frame, node, name, array) for name, array in context.assignments.items())
     return results
 
 
+def _is_hosted(op: Op, node: Node, operands: Sequence[Any]) -> bool:
+    return op.host_only or makes_text(node.attrs) or any(map(is_text, operands))
+
+
+def _apply_on_host(frame: Frame, node: Node, operands: Sequence[Any]) -> Sequence[Any]:
+    """An op on strings. It runs while the host drives, and a traced program takes its results from the tape."""
+    role = "is read by an op that runs on the host"
+    if not frame.driver:
+        numbers = frame.device[TAPE].items if TAPE in frame.device else None
+        if (kept := frame.tape and frame.tape.recall(node, frame.path, numbers)) is None:
+            raise Undecided((*node.inputs, *node.outputs)[0], role)
+        return kept
+    arrays = [concrete(value, x, role) for value, x in zip(node.inputs, operands, strict=True)]
+    results = apply(OPS[node.op], node.params, node.attrs, arrays, Context(on_host=True))
+    results = jax.tree.map(lambda x: x if is_text(x) else _narrowed(node, x), results)
+    if frame.tape:
+        frame.tape.keep(node, frame.path, results)
+    return results
+
+
+def _narrowed(node: Node, array: Any) -> Any:
+    try:
+        return convert(array, jax.dtypes.canonicalize_dtype(array.dtype))
+    except DTypeError as error:
+        raise DTypeError(f"the result of {node!r} {error}. Enable JAX's 64-bit types.\n  {node.origin}") from None
+
+
 def _update(frame: Frame, node: Node, parameter: str, array: jax.Array) -> Update:
-    if frame.report is not None:
-        raise UnsupportedError(
-            f"{node!r} assigns to its {parameter} inside a branch or a loop. Return the new value from there, and "
-            f"store it outside with sd.assign_variable.\n  {node.origin}"
-        )
+    if frame.rolled:  # nothing but its results can leave a `lax` branch or loop, so the host must take this one
+        raise Undecided(node.outputs[0], "is assigned inside a branch or a loop")
     (value,) = node.given(parameter)
     if not value.stored or value.inline or array.shape != value.type.shape:
         raise GraphError(

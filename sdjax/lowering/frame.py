@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -15,7 +15,9 @@ from sdjax.ir.graph import Node, Value
 from sdjax.lowering.checks import Check
 from sdjax.lowering.effects import Effects
 from sdjax.lowering.plan import KEY, Plan, Step
+from sdjax.lowering.tape import Path, Tape, Undecided, concrete
 from sdjax.ops.promotion import Weak
+from sdjax.ops.text import is_text
 
 
 class Mode(NamedTuple):
@@ -42,6 +44,11 @@ class Report(NamedTuple):
         return Report(jnp.where(self.fault[0] == 0, later.fault, self.fault), jnp.maximum(self.trips, later.trips))
 
 
+def plain(found: Any) -> Any:
+    """A value as it is, or a Python literal in its default dtype."""
+    return found.array.astype(default_dtype(found.array)) if isinstance(found, Weak) else found
+
+
 @dataclass
 class Frame:
     plan: Plan
@@ -55,26 +62,75 @@ class Frame:
     numbered: list[Check] = field(default_factory=list)  # the checks of all regions, shared by all frames
     keys: dict[Node, Any] = field(default_factory=dict)
     replaying: bool = False  # a gradient runs these steps again, so their effects are already recorded
+    rolled: bool = False  # it lies in a `lax` branch or loop, where the host has no say
+    path: Path = ()
+    tape: Tape | None = None
+    driver: Callable[[Frame, Sequence[Step]], None] | None = None  # runs steps at once, so the host can see values
 
     def inner(self, bindings: Mapping[Value, Any], **changes: Any) -> Frame:
-        """A frame for a region, which sees all that this one has."""
-        device = {**self.device, **bindings}
-        return replace(self, host={**self.host}, device=device, keys={**self.keys}, report=self.blank(), **changes)
+        """A frame for a region that JAX traces, which sees all that this one has."""
+        changes = {"report": self.blank(), "rolled": True, "driver": None} | changes
+        return replace(self.unrolled(bindings, self.path), **changes)
+
+    def unrolled(self, bindings: Mapping[Value, Any], path: Path) -> Frame:
+        """A frame for one step of a loop that the host takes."""
+        return replace(self, host={**self.host}, device={**self.device, **bindings}, keys={**self.keys}, path=path)
 
     def blank(self) -> Report:
         integer = jax.dtypes.canonicalize_dtype(np.int64)
         return Report(jnp.zeros(2, integer), jnp.zeros(len(self.plan.unbounded), integer))
 
-    def results(self, steps: Iterable[Step], values: Iterable[Value]) -> list[Any]:
-        self.interpret(self, steps)
+    def results(self, steps: Sequence[Step], values: Iterable[Value]) -> list[Any]:
+        (self.driver or self.interpret)(self, steps)
         return [self.array(value) for value in values]
 
     def array(self, value: Value) -> Any:
         """A value on the device, also where it is a baked constant."""
-        found = self.device[value]
-        if isinstance(found, Weak):
-            return jnp.asarray(found.array.astype(default_dtype(found.array)))
-        return jnp.asarray(found) if isinstance(found, np.ndarray) else found
+        found = plain(self.device[value])
+        return jnp.asarray(found) if isinstance(found, np.ndarray) and not is_text(found) else found
+
+    def peek(self, value: Value) -> Any:
+        """A value on the host, or None if the host does not know it."""
+        if value not in self.host and self.tape and (value, self.path) in self.tape.values:
+            self.host[value] = self.tape.values[value, self.path]
+        return self.host.get(value)
+
+    def fetch(self, value: Value, role: str = "decides a shape") -> Any:
+        """A value on the host, for which a driven run waits for the device."""
+        if (found := self.peek(value)) is not None:
+            return found
+        if not self.driver:
+            raise Undecided(value, role)
+        return concrete(value, plain(self.device[value]), role)
+
+    def known(self, value: Value) -> Any:
+        """As `fetch`, for a value that the program is then specialised to."""
+        if (found := self.peek(value)) is None:
+            found = self.host[value] = self.fetch(value)
+            self.record(value, found)
+        return found
+
+    def record(self, place: Value | Node, found: Any) -> None:
+        if self.driver and self.tape:
+            self.tape.values[place, self.path] = found
+
+    def hand_over(self, sources: Iterable[Value], targets: Iterable[Value], other: Frame) -> None:
+        """Let the host know those `targets` that it wants, where it knows their `sources` in another frame."""
+        for source, target in zip(sources, targets, strict=False):
+            if target in self.plan.uncertain and source in other.host:
+                self.host[target] = plain(other.host[source])
+
+    def publish(self, values: Iterable[Value]) -> None:
+        """Have the host know the same results of a branch or a loop on a tape's replay as in its recording."""
+        for value in values:
+            if value in self.plan.uncertain and (found := self.peek(value)) is not None:
+                self.record(value, found)
+
+    def keyed(self, node: Node, turn: Any) -> dict[Value, Any]:
+        """The binding that has one step of a loop draw its own random numbers."""
+        if turn is None or KEY not in self.device:
+            return {}
+        return {KEY: jax.random.key_data(jax.random.fold_in(self.key(node), turn))}
 
     def key(self, node: Node) -> jax.Array:
         """The node's own key, which stays the same when a gradient runs it again."""

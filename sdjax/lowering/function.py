@@ -1,21 +1,24 @@
 """A graph as a pure JAX function, which follows its caller's 64-bit setting."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from sdjax.ir.errors import ArgumentError, DTypeError, FeedError, did_you_mean, listing
+from sdjax.ir.errors import ArgumentError, DTypeError, FeedError, count, did_you_mean, listing
 from sdjax.ir.graph import Graph, Node, Value, VariableType
 from sdjax.lowering.cache import Executables
 from sdjax.lowering.checks import verify
+from sdjax.lowering.driver import Driver
 from sdjax.lowering.feeds import prepare, prepare_feeds, unknown_feed
 from sdjax.lowering.keys import key_data
 from sdjax.lowering.plan import KEY, Plan, all_steps
-from sdjax.lowering.runtime import Inputs, Runtime, program, specialise
+from sdjax.lowering.runtime import Inputs, Runtime, driven, program, specialise
+from sdjax.lowering.tape import Undecided
 from sdjax.ops import OPS
+from sdjax.ops.containers import unpacked
 from sdjax.ops.inference import type_of
 
 _WIDE = (np.dtype(np.float64), np.dtype(np.complex128))
@@ -33,15 +36,23 @@ class GraphFunction:
         narrow: bool,
         training: bool,
         return_state: bool,
+        max_iterations: int | None = None,
     ) -> None:
         graph = runtime.graph
         self.__name__ = "graph_function"  # JAX's transformations name their results by it
         self._names, self._name_of, self._narrow = list(outputs), name_of, narrow
         self._plan = runtime.plan(tuple(outputs.values()))
         self._mode, self._device = runtime.mode(training, reverse=True, forward=True), runtime.device
+        if max_iterations is not None:
+            bound = count(max_iterations, "max_iterations", least=0)
+            self._mode = self._mode._replace(bounds=(bound,) * len(self._plan.unbounded))
+        # By the 64-bit setting, once the plan is found to need one.
+        self._drivers = {x64: Driver(self._plan) for x64 in (False, True) if self._plan.textual}
         self._key, self._return_state = key_data(runtime.seed, "function", 0), return_state
-        self._placeholders = {value.name: value for value in graph.of_kind(VariableType.PLACEHOLDER)}
-        self._aliases = {name: value for name, value in graph.aliases.items() if value.kind is VariableType.PLACEHOLDER}
+        self._required = set(graph.of_kind(VariableType.PLACEHOLDER))
+        feedable = {value for value in graph.values if value in self._required or value.feed_type}
+        self._placeholders = {value.name: value for value in graph.values if value in feedable}
+        self._aliases = {name: value for name, value in graph.aliases.items() if value in feedable}
         self._variables = {value.name: value for value in graph.of_kind(VariableType.VARIABLE)}
         plans = (self._plan, *self._plan.stages)
         weights = {value: None for plan in plans for value in plan.weights}
@@ -71,7 +82,9 @@ class GraphFunction:
         if x64 not in self._placed_constants:
             self._placed_constants[x64] = {v: self._place(v, array) for v, array in self._constants.items()}
         weights = self._placed_constants[x64] | self._read_params(params) | self._read_state(state or {})
-        arrays = prepare_feeds(self._plan.placeholders, self._read_feeds(feeds), narrow=True)
+        fed = self._read_feeds(feeds)
+        arrays = prepare_feeds(self._plan.placeholders, fed, narrow=True)
+        weights |= prepare_feeds(self._overridden(fed), fed, narrow=True)
         if self._plan.random:
             arrays[KEY] = self._read_key(key)
 
@@ -84,11 +97,35 @@ class GraphFunction:
             verify(effects.checks, inputs.feeds)
             return results, effects.updates
 
-        results, updates = run(self._plan, specialise(self._plan, arrays, lambda *stage: run(*stage)[0]))
-        outputs = dict(zip(self._names, results, strict=True))
+        inputs = specialise(self._plan, arrays, lambda *stage: run(*stage)[0])
+        try:
+            results, updates = self._drive(weights, inputs) if x64 in self._drivers else run(self._plan, inputs)
+        except Undecided:
+            if x64 in self._drivers:
+                raise
+            self._drivers[x64] = Driver(self._plan)
+            results, updates = self._drive(weights, inputs)
+        outputs = {name: unpacked(result, lambda x: x) for name, result in zip(self._names, results, strict=True)}
         if not self._return_state:
             return outputs
         return outputs, {**(state or {}), **{self._weight_names[update.value]: update.array for update in updates}}
+
+    def _drive(self, weights: Mapping[Value, Any], inputs: Inputs) -> Any:
+        """The caller's `grad` and `jvp` go through the segments, and still let the host see their values."""
+        driver = self._drivers[jax.enable_x64.value]
+        results, effects = driven(driver, self._plan, [weights[v] for v in self._plan.weights], inputs, self._mode)
+        return results, effects.updates
+
+    def _overridden(self, fed: Iterable[Value]) -> list[Value]:
+        """The stored tensors that feeds stand in for."""
+        stored = [value for value in fed if value not in self._required]
+        for value in stored:
+            if any(value in plan.baked for plan in (self._plan, *self._plan.stages)):
+                raise FeedError(
+                    f"{value.name!r} is compiled into this function. To feed it, first call "
+                    f"sd.convert_to_placeholders({value.name!r})."
+                )
+        return stored
 
     def _read_key(self, key: jax.Array | None) -> Any:
         if key is None and self._mode.training:

@@ -1,6 +1,8 @@
 """Reverse-mode gradients with respect to any tensor of a graph."""
 
+import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -8,11 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdjax.ir.dtypes import HostArray
+from sdjax.ir.errors import ShapeError
 from sdjax.ir.graph import Value
 from sdjax.ir.types import TensorType
 from sdjax.lowering.checks import float_dtype
 from sdjax.lowering.feeds import prepare
 from sdjax.lowering.runtime import Runtime, program
+from sdjax.lowering.tape import signature
+from sdjax.ops.inference import type_of
+from sdjax.ops.tensor_list import TensorList
 
 
 def gradients(
@@ -21,11 +27,11 @@ def gradients(
     """The gradients of sum(target * cotangent) over all targets. A cotangent of None stands for ones."""
     targets = tuple(cotangents)
     # With `wrt` among the outputs, even a tensor that no target depends on has a shape for its zeros.
-    plan = runtime.plan((*targets, *wrt))
+    plan = runtime.plan((*targets, *wrt), fed)
     mode = runtime.mode(training)
     inputs = runtime.inputs(plan, fed, mode)
     mode = runtime.counted(plan, inputs, mode._replace(reverse=True))
-    given = {v: prepare(v, TensorType(), c, "the cotangent") for v, c in cotangents.items() if c is not None}
+    given = {v: _cotangent(runtime, v, c) for v, c in cotangents.items() if c is not None}
 
     def make() -> Any:
         forward = program(plan, inputs.fixed, mode)
@@ -38,7 +44,7 @@ def gradients(
             known = dict(zip((*plan.weights, *plan.feeds), (*weights, *feeds), strict=True))
             if not all(value in known for value in wrt):
                 known = dict(zip(plan.outputs, jax.eval_shape(forward, weights, feeds)[0], strict=True))
-            zeros = [jnp.zeros(known[value].shape, float_dtype(value, known[value])) for value in wrt]
+            zeros = [jax.tree.map(functools.partial(_zeros, value), known[value]) for value in wrt]
             results, pull_back, effects = jax.vjp(nudged, zeros, has_aux=True)
             seeded = dict(zip(given, seeds, strict=True))
             return pull_back([_seed(v, r, seeded.get(v)) for v, r in zip(targets, results, strict=True)])[0], effects
@@ -49,14 +55,28 @@ def gradients(
         "gradients",
         mode,
         len(targets),
-        tuple((value, array.shape, array.dtype) for value, array in given.items()),
+        tuple((value, signature(array), array.dtype) for value, array in given.items()),
     )
-    results = runtime.execute(
-        plan, inputs, purpose, make, [np.asarray(array) for array in given.values()], commit=False
-    )
-    return [np.asarray(result).copy() for result in results]
+    results = runtime.execute(plan, inputs, purpose, make, jax.tree.map(np.asarray, list(given.values())), commit=False)
+    return [runtime.result(result) for result in results]
 
 
-def _seed(target: Value, result: jax.Array, cotangent: jax.Array | None) -> jax.Array:
+def _zeros(value: Value, like: Any) -> jax.Array:
+    return jnp.zeros(like.shape, float_dtype(value, like))
+
+
+def _cotangent(runtime: Runtime, target: Value, data: Any) -> Any:
+    found = type_of(runtime.graph, target) if isinstance(data, list | tuple) else TensorType()
+    return prepare(
+        target, TensorType(found.dtype, is_list=True) if found.is_list else TensorType(), data, "the cotangent"
+    )
+
+
+def _seed(target: Value, result: Any, cotangent: Any) -> Any:
+    if isinstance(result, TensorList) and result.items is not None:
+        items = [None] * result.size if cotangent is None else getattr(cotangent, "items", ())
+        if len(items) != result.size:
+            raise ShapeError(f"the cotangent for {target.name!r} must be a list of {result.size} arrays.")
+        return replace(result, items=tuple(_seed(target, *pair) for pair in zip(result.items, items, strict=True)))
     wanted = TensorType(float_dtype(target, result), result.shape)
     return jnp.ones_like(result) if cotangent is None else prepare(target, wanted, cotangent, "the cotangent")

@@ -18,7 +18,7 @@ def nudged_output(
     training: bool,
 ) -> list[HostArray]:
     """The values of `outputs`, with each nudge added to its tensor as that is computed. Nothing is stored."""
-    plan, mode, moved = runtime.plan(outputs), runtime.mode(training), tuple(nudges)
+    plan, mode, moved = runtime.plan(outputs, fed), runtime.mode(training), tuple(nudges)
     inputs = runtime.inputs(plan, fed, mode)
     mode = runtime.counted(plan, inputs, mode)
 

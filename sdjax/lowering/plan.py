@@ -8,19 +8,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sdjax.ir.errors import UnsupportedError
 from sdjax.ir.graph import GRADIENT, IF, STRUCTURAL, WHILE, Graph, Node, Value, VariableType, ancestors, bodies
 from sdjax.ir.origin import SourceLine
 from sdjax.ir.types import TensorType
+from sdjax.lowering import folding
+from sdjax.lowering.folding import is_hosted
 from sdjax.ops import OPS
 from sdjax.ops.promotion import Weak
 
-# A fed tensor of up to this many elements may be a shape, so shape arithmetic may read it directly.
-_SHAPE_LIKE = 8
-
-
+_HERE = SourceLine(__file__, 0)
 # Random ops read their key from this, which the runtime feeds.
-KEY = Value("random key", VariableType.PLACEHOLDER, SourceLine(__file__, 0), TensorType(np.dtype(np.uint32), (2,)))
+KEY = Value("random key", VariableType.PLACEHOLDER, _HERE, TensorType(np.dtype(np.uint32), (2,)))
+# Among the fixed values, the tape of a driven run. Among the feeds, the numbers that ops on the host gave in it.
+TAPE = Value("the course of the run", VariableType.PLACEHOLDER, _HERE, TensorType(is_list=True))
+
+_Wanted = dict[Value, None]
 
 
 class Step(NamedTuple):
@@ -52,91 +54,52 @@ class Plan:
     unbounded: tuple[Node, ...]  # loops whose steps must be counted before they can be differentiated
     differentiates_unbounded: bool  # whether a gradient node of its own goes through one
     stages: tuple[Plan, ...] = field(default=())  # earlier programs, which measure some of `fixed`
+    uncertain: frozenset[Value] = frozenset()  # what the host wants, but may have to ask the device for as it runs
+    textual: bool = False  # whether it has strings or maps, and so must be driven from the host
+    adaptive: bool = False  # whether tracing it may show that it must be
 
 
-def make_plan(graph: Graph, outputs: Sequence[Value]) -> Plan:
-    """The plan for `outputs`.
+def make_plan(graph: Graph, outputs: Sequence[Value], overridden: frozenset[Value] = frozenset()) -> Plan:
+    """The plan for `outputs`, where the stored values in `overridden` are fed.
 
     A static operand, such as a reshape's target, is folded on the host where it follows from shapes,
-    constants and shape-like feeds. Otherwise it depends on data: an earlier stage then measures it.
+    constants and shape-like feeds. Otherwise it depends on data: an earlier stage then measures it, if one can.
     """
-    analysis = _Analysis(_with_bodies(ancestors(outputs)))
+    analysis = _Analysis(folding.with_bodies(ancestors(outputs)), overridden)
     plan = analysis.stage(graph, outputs)
     plans = [*(analysis.stage(graph, measured) for measured in analysis.levels()), plan]
     needed = dict.fromkeys(value for each in reversed(plans) for value in each.placeholders)
     return replace(plan, stages=tuple(plans[:-1]), placeholders=tuple(needed), random=any(p.random for p in plans))
 
 
-def _with_bodies(nodes: Iterable[Node]) -> list[Node]:
-    """The nodes, each after those of its regions."""
-    found: dict[Node, None] = {}
-    for node in nodes:
-        for body in bodies(node) if node.regions else ():
-            found |= dict.fromkeys(_with_bodies(body))
-        found[node] = None
-    return list(found)
-
-
-def _operands(node: Node) -> Iterator[tuple[Value, bool, bool]]:
-    """Each input of an op, whether it is static, and whether only its shape is read."""
-    params = OPS[node.op].params
-    for value, name in zip(node.inputs, node.params, strict=True):
-        param = params[name]
-        yield value, param.static, param.operand is not None and param.operand.shape_only
-
-
-def _assigned(node: Node) -> list[Value]:
-    params = {} if node.op in STRUCTURAL else OPS[node.op].params
-    return [
-        value
-        for name, param in params.items()
-        if param.operand and param.operand.assigned
-        for value in node.given(name)
-    ]
-
-
-def _is_pure(node: Node) -> bool:
-    return not (node.op in STRUCTURAL or node.after or OPS[node.op].random or OPS[node.op].infer or _assigned(node))
-
-
-def _foldable(nodes: Sequence[Node], *, feeds: bool) -> set[Value]:
-    """The values that the host can compute while it traces. What training or an assignment changes never is."""
-    foldable: set[Value] = set()
-    changing = {value for node in nodes for value in _assigned(node)}
-    for node in nodes:
-        for value in node.inputs:
-            shape_like = value.kind is VariableType.PLACEHOLDER and value.type.size in range(_SHAPE_LIKE + 1)
-            if (feeds and shape_like) or (value.kind is VariableType.CONSTANT and value not in changing):
-                foldable.add(value)
-        if _is_pure(node) and all(shape_only or value in foldable for value, _, shape_only in _operands(node)):
-            foldable.update(node.outputs)
-    return foldable
-
-
 class _Analysis:
-    def __init__(self, nodes: Sequence[Node]) -> None:
-        self.nodes = nodes
-        self.foldable = _foldable(nodes, feeds=True)
-        self.settled = _foldable(nodes, feeds=False) if any(node.op == IF for node in nodes) else set()
+    def __init__(self, nodes: Sequence[Node], overridden: frozenset[Value]) -> None:
+        self.nodes, self.overridden = nodes, overridden
+        self.foldable = folding.foldable(nodes, overridden, feeds=True)
+        self.knowable = folding.knowable(nodes, self.foldable)
+        self.late = folding.late(nodes) - self.foldable
+        # A condition is worked out on the host only if no feed goes into it, or each new value would compile again.
+        regions = any(node.regions for node in nodes)
+        self.settled = folding.knowable(nodes, folding.foldable(nodes, overridden, feeds=False)) if regions else set()
+
+    def is_fed(self, value: Value) -> bool:
+        return value.kind is VariableType.PLACEHOLDER or value in self.overridden
 
     def roles(self, node: Node) -> Iterable[tuple[Value, bool, bool]]:
-        """As `_operands`, for any node."""
+        """As `folding.operands`, for any node."""
         if node.op not in STRUCTURAL:
-            return _operands(node)
-        # A branch is chosen while tracing if shapes and constants decide it, or if the branches differ in shape.
-        chosen = node.op == IF and (node.attrs["staged"] or node.inputs[0] in self.settled)
-        static = ("length", "predicate") if chosen else ("length",)
+            return folding.operands(node)
+        static = ("length", "predicate") if node.op == IF and node.attrs["staged"] else ("length",)
         return [(value, name in static, False) for value, name in zip(node.inputs, node.params, strict=True)]
 
     def levels(self) -> list[list[Value]]:
         """The values to measure, grouped so that each group needs only those before it."""
-        levels: list[dict[Value, None]] = []
+        levels: list[_Wanted] = []
         depth: dict[Value, int] = {}  # how many stages must have run before a value can be computed
         for node in self.nodes:
             needs = max((depth.get(value, 0) for value in node.reads()), default=0)
             for value, static, _ in self.roles(node):
-                if static and value not in self.foldable:
-                    _require_measurable(node, value)
+                if static and value not in self.foldable and value not in self.late:
                     levels += [{}] if (level := depth.get(value, 0)) == len(levels) else []
                     levels[level][value] = None
                     needs = max(needs, level + 1)
@@ -144,28 +107,33 @@ class _Analysis:
         return [list(level) for level in levels]
 
     def stage(self, graph: Graph, outputs: Sequence[Value]) -> Plan:
-        device, host = dict.fromkeys(outputs), dict[Value, None]()
+        device, host = dict.fromkeys(outputs), _Wanted()
         steps = self._walk(ancestors(outputs), device, host)
-        constants = [value for value in host if value.kind is VariableType.CONSTANT and value in self.foldable]
-        constants += [value for value in device if value.inline]
-        fixed = [value for value in host if value not in self.foldable or value.kind is VariableType.PLACEHOLDER]
-        feeds = [value for value in device if value.kind is VariableType.PLACEHOLDER]
-        placeholders = [v for v in feeds + fixed if v.kind is VariableType.PLACEHOLDER and v is not KEY]
-        gradients = [step for step in all_steps(steps) if step.node.op == GRADIENT]
+        stored = [value for value in device if value.stored and value not in self.overridden]
+        constants = [value for value in host if value.stored and value in self.foldable and not self.is_fed(value)]
+        constants += [value for value in stored if value.inline or is_hosted(value)]
+        fixed = [v for v in host if v not in self.late and (v not in self.foldable or self.is_fed(v))]
+        placeholders = [value for value in (*device, *fixed) if self.is_fed(value) and value is not KEY]
+        feeds = [value for value in device if self.is_fed(value) and not is_hosted(value)]
+        every = list(all_steps(steps))
+        textual = any(map(is_hosted, outputs)) or any(folding.starts_text(step.node) for step in every)
         return Plan(
             outputs=tuple(outputs),
             steps=steps,
-            feeds=tuple(feeds),
-            weights=tuple(value for value in device if value.stored and not value.inline),
+            feeds=(*feeds, TAPE) if textual else tuple(feeds),
+            weights=tuple(value for value in stored if not (value.inline or is_hosted(value))),
             baked={value: _baked(graph, value) for value in constants},
             fixed=tuple(fixed),
             placeholders=tuple(dict.fromkeys(placeholders)),
             random=KEY in device,
             unbounded=_unbounded(steps),
-            differentiates_unbounded=bool(_unbounded(gradients)),
+            differentiates_unbounded=bool(_unbounded(step for step in every if step.node.op == GRADIENT)),
+            uncertain=frozenset(self.late.intersection(host)),
+            textual=textual,
+            adaptive=any(step.node.regions for step in every),
         )
 
-    def _walk(self, nodes: Sequence[Node], device: dict[Value, None], host: dict[Value, None]) -> tuple[Step, ...]:
+    def _walk(self, nodes: Sequence[Node], device: _Wanted, host: _Wanted) -> tuple[Step, ...]:
         """Go backward, noting where each value is wanted.
 
         A value that is wanted in both places is computed in both, so that gradients flow through the device's copy.
@@ -173,36 +141,48 @@ class _Analysis:
         steps = []
         for node in reversed(nodes):
             for on_host, wanted in ((False, device), (True, host)):
-                if not any(value in wanted and (value in self.foldable or not on_host) for value in node.outputs):
+                if not any(value in wanted and (value in self.knowable or not on_host) for value in node.outputs):
+                    continue
+                if node.op in STRUCTURAL:
+                    steps += [] if on_host else [self._structural(node, device, host)]
                     continue
                 from_host = tuple(static or (on_host and not shape_only) for _, static, shape_only in self.roles(node))
-                for value, name, known in zip(node.inputs, node.params, from_host, strict=True):
-                    if name != "captured":  # the steps of a region say where they want what it captures
-                        (host if known else device)[value] = None
+                for value, known in zip(node.inputs, from_host, strict=True):
+                    self._want(value, known, device, host)
                 device.update(dict.fromkeys(node.after))
-                if node.op in STRUCTURAL:
-                    device.update(dict.fromkeys(value for region in node.regions for value in region.results))
-                    inner = tuple(self._walk(body, device, host) for body in bodies(node))
-                    steps.append(Step(node, on_host, from_host, inner))
-                    continue
                 if OPS[node.op].random:
                     device[KEY] = None
                 steps.append(Step(node, on_host, from_host))
         return tuple(reversed(steps))
 
+    def _want(self, value: Value, on_host: bool, device: _Wanted, host: _Wanted) -> None:
+        if on_host:
+            host[value] = None
+        if not on_host or value in self.late:  # what the host may fail to compute, it asks the device for
+            device[value] = None
+
+    def _structural(self, node: Node, device: _Wanted, host: _Wanted) -> Step:
+        for (value, static, _), name in zip(self.roles(node), node.params, strict=True):
+            if name != "captured":  # the steps of a region say where they want what it captures
+                known = static or (name in ("predicate", "bound") and value in self.settled)
+                self._want(value, known, device, host)
+        device.update(dict.fromkeys((*node.after, *(value for region in node.regions for value in region.results))))
+        if node.op == WHILE and (going := node.regions[0].results[0]) in self.settled:
+            host[going] = None
+        regions, links = bodies(node), list(folding.links(node))
+        inner, count = None, -1
+        while True:  # a loop variable that the host wants makes it want that variable's next value, and so on
+            wanted = [others for value, others in links if value in host and value in self.knowable]
+            if inner is not None and len(wanted) == count:
+                return Step(node, False, tuple(value in host for value in node.inputs), inner)
+            for value in (value for others in wanted for value in others):
+                self._want(value, True, device, host)
+            inner, count = tuple(self._walk(body, device, host) for body in reversed(regions))[::-1], len(wanted)
+
 
 def _unbounded(steps: Iterable[Step]) -> tuple[Node, ...]:
     nodes = dict.fromkeys(step.node for step in all_steps(steps))
     return tuple(node for node in nodes if node.op == WHILE and node.attrs["max_iterations"] is None)
-
-
-def _require_measurable(node: Node, value: Value) -> None:
-    sources = [value, *(each for earlier in ancestors([value]) for each in earlier.inputs)] if value.body else []
-    if any(source.stands_for for source in sources):
-        raise UnsupportedError(
-            f"{node!r} has a shape that depends on a loop variable, but all steps of a loop share their shapes. "
-            f"Give the op or the tensor array a fixed size=, or use a mask.\n  {node.origin}"
-        )
 
 
 def _baked(graph: Graph, value: Value) -> Any:

@@ -1,26 +1,34 @@
 """Running a graph: its weights on the device, its plans, and its executables."""
 
+import functools
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import jax
 import numpy as np
 
-from sdjax.ir.dtypes import HostArray
-from sdjax.ir.errors import FeedError
+from sdjax.ir.dtypes import FLOAT32, HostArray
+from sdjax.ir.errors import DTypeError, FeedError
 from sdjax.ir.graph import Graph, Value, VariableType
-from sdjax.lowering.cache import BoundedCache, Executables
+from sdjax.lowering.cache import BoundedCache, Executables, signature_of
 from sdjax.lowering.checks import verify
+from sdjax.lowering.driver import Driver
 from sdjax.lowering.effects import Effects
 from sdjax.lowering.evaluate import evaluate
 from sdjax.lowering.feeds import prepare, prepare_feeds
-from sdjax.lowering.frame import Mode
+from sdjax.lowering.folding import is_hosted
+from sdjax.lowering.frame import Frame, Mode
 from sdjax.lowering.keys import key_data
 from sdjax.lowering.options import default_device
-from sdjax.lowering.plan import KEY, Plan, make_plan
+from sdjax.lowering.plan import KEY, TAPE, Plan, make_plan
 from sdjax.lowering.sharding import Layout, to_host
+from sdjax.lowering.tape import Tape, Undecided, concrete
+from sdjax.ops.containers import unpacked
+from sdjax.ops.tensor_list import TensorList
+from sdjax.ops.text import is_text
 
 Arrays = dict[Value, Any]
 
@@ -37,9 +45,23 @@ def program(plan: Plan, fixed: Arrays, mode: Mode) -> Callable[..., tuple[list[A
 
     def forward(weights: Sequence[Any], feeds: Sequence[Any], nudges: Arrays | None = None) -> Any:
         arguments = dict(zip((*plan.weights, *plan.feeds), (*weights, *feeds), strict=True))
-        return evaluate(plan, arguments, fixed, mode, nudges)
+        results, effects = evaluate(plan, arguments, fixed, mode, nudges)
+        for value, result in zip(plan.outputs, results, strict=True) if plan.textual else ():
+            if is_text(result):
+                raise DTypeError(f"{value.name!r} holds strings or maps, which have no gradient.\n  {value.origin}")
+        return results, effects
 
     return forward
+
+
+def driven(driver: Driver, plan: Plan, weights: Sequence[Any], inputs: Inputs, mode: Mode) -> tuple[list[Any], Effects]:
+    """Run a plan from the host. What it learns goes onto the tape, if `inputs` has one."""
+
+    def drive(frame: Frame) -> None:
+        frame.driver = driver
+        driver(frame, plan.steps)
+
+    return evaluate(plan, inputs.feeds | dict(zip(plan.weights, weights, strict=True)), inputs.fixed, mode, drive=drive)
 
 
 def specialise(plan: Plan, feeds: Arrays, run: Callable[[Plan, Inputs], Sequence[Any]]) -> Inputs:
@@ -54,13 +76,11 @@ def specialise(plan: Plan, feeds: Arrays, run: Callable[[Plan, Inputs], Sequence
 
 
 def _known(value: Value, array: Any) -> HostArray:
-    if isinstance(array, jax.core.Tracer):
-        raise FeedError(
-            f"the value of {value.name!r} decides a shape, so it must be known before the graph is compiled, "
-            "but your own jit, vmap or scan is tracing it. Close over it as a NumPy array, give the op a "
-            f"fixed size=, or call the function outside the transformation.\n  {value.origin}"
-        )
-    return np.array(array)
+    return np.array(concrete(value, array))
+
+
+def _owned(array: Any) -> HostArray:
+    return to_host(array).copy()
 
 
 class Runtime:
@@ -77,33 +97,88 @@ class Runtime:
         self.lock = threading.RLock()
         self.writes = 0  # counts changes to stored values, other than an updater's
         self._plans = BoundedCache()
+        self._traceable = BoundedCache(1024)  # the plans and signatures that were found to need no driving
+        self._driven: WeakSet[Plan] = WeakSet()  # the plans that were found to need it
         self._revision = graph.revision
         self._placed_on = device
 
     def output(self, outputs: tuple[Value, ...], fed: Mapping[Value, Any], training: bool = False) -> list[HostArray]:
         """The values of `outputs`, as NumPy arrays that belong to the caller."""
-        plan, mode = self.plan(outputs), self.mode(training)
-        return [self.result(result) for result in self.run(plan, self.inputs(plan, fed, mode), mode)]
+        plan, mode = self.plan(outputs, fed), self.mode(training)
+        if plan.differentiates_unbounded:
+            results = self.run(plan, self.inputs(plan, fed, mode), mode)
+        else:
+            results = self._run_or_drive(plan, self._staged(plan, fed, mode), mode)
+        return [self.result(result) for result in results]
 
     @staticmethod
     def result(found: Any) -> Any:
         """What the caller gets for one of a run's results."""
-        return to_host(found).copy()
+        return unpacked(found, _owned)
 
     def mode(self, training: bool = False, **options: Any) -> Mode:
         return Mode(self.precision, training, kernels=self.kernels, **options)
 
-    def plan(self, outputs: tuple[Value, ...]) -> Plan:
+    def plan(self, outputs: tuple[Value, ...], fed: Iterable[Value] = ()) -> Plan:
+        """The plan for `outputs`. It depends on `fed` only where that has stored values."""
+        overridden = frozenset([value for value in fed if value.kind is not VariableType.PLACEHOLDER])
         with self.lock:
             if self._revision != self.graph.revision:
                 self.forget()
-            return self._plans.get(outputs, lambda: make_plan(self.graph, outputs))
+            return self._plans.get((outputs, overridden), lambda: make_plan(self.graph, outputs, overridden))
 
     def inputs(self, plan: Plan, fed: Mapping[Value, Any], mode: Mode, key: HostArray | None = None) -> Inputs:
+        """All that `program` needs. If the plan cannot be traced blind, that includes the tape of a driven run."""
+        inputs = self._staged(plan, fed, mode, key)
+        if plan.adaptive or plan.textual:
+            mode = mode._replace(reverse=False, counting=plan.differentiates_unbounded, remat=False)
+            if plan.textual or not self._can_trace(plan, inputs, mode):
+                tape = inputs.fixed[TAPE] = Tape(texts={v: x for v, x in inputs.feeds.items() if is_hosted(v)})
+                self._drive(plan, inputs, mode, commit=False)
+                inputs.feeds[TAPE] = TensorList(FLOAT32, items=tuple(tape.numbers))
+        return inputs
+
+    def _can_trace(self, plan: Plan, inputs: Inputs, mode: Mode) -> bool:
+        def trace() -> bool:
+            jax.eval_shape(
+                program(plan, inputs.fixed, mode), self.weights(plan.weights), self.feeds(plan, inputs.feeds)
+            )
+            return True
+
+        with self.lock, self.scope(plan):
+            try:
+                return plan not in self._driven and self._traceable.get(
+                    (plan, mode, signature_of(plan, *inputs)), trace
+                )
+            except Undecided:
+                self._driven.add(plan)
+                return False
+
+    def _run_or_drive(self, plan: Plan, inputs: Inputs, mode: Mode) -> list[Any]:
+        if not (plan.textual or (plan.adaptive and plan in self._driven)):
+            try:
+                return self.run(plan, inputs, mode)
+            except Undecided:
+                self._driven.add(plan)
+        return self._drive(plan, inputs, mode)
+
+    def _drive(self, plan: Plan, inputs: Inputs, mode: Mode, *, commit: bool = True) -> list[Any]:
+        with self.lock, jax.enable_x64(True), jax.default_device(self.device or jax.default_device.value):
+            driver = self.executables.get((plan, mode), lambda: Driver(plan))
+            results, effects = driven(driver, plan, self.weights(plan.weights), inputs, mode)
+            if commit:
+                self.commit(effects, inputs.feeds)
+        return results
+
+    def _staged(self, plan: Plan, fed: Mapping[Value, Any], mode: Mode, key: HostArray | None = None) -> Inputs:
+        """The feeds, and what the plan's stages measure."""
         feeds = prepare_feeds(plan.placeholders, fed)
+        for value in fed:
+            if value not in feeds and (value in plan.baked or value in plan.weights):
+                raise FeedError(f"{value.name!r} is stored, and this call cannot feed it. Make it a placeholder.")
         for value, array in feeds.items():
             if type(array) is not np.ndarray:
-                feeds[value] = self._reachable(value, array)
+                feeds[value] = jax.tree.map(functools.partial(self._reachable, value), array)
         if plan.random:
             feeds[KEY] = self.next_key() if key is None else key
         return specialise(plan, feeds, lambda stage, inputs: self.run(stage, inputs, mode, commit=False))
@@ -175,7 +250,7 @@ class Runtime:
         """The feeds of a plan as its executable takes them."""
         if self.layout is None:
             return [feeds[value] for value in plan.feeds]
-        return [self.layout.feed(value, feeds[value]) for value in plan.feeds]
+        return [jax.tree.map(functools.partial(self.layout.feed, value), feeds[value]) for value in plan.feeds]
 
     def arrange(self, layout: Layout | None) -> None:
         """Have the weights lie on a mesh from their next use on, or with None on the graph's device."""
@@ -226,11 +301,14 @@ class Runtime:
     def forget(self) -> None:
         """Drop every plan and executable."""
         self._plans.entries.clear()
+        self._traceable.entries.clear()
         self.executables.entries.clear()
         self._revision = self.graph.revision
 
-    def _reachable(self, value: Value, array: jax.Array) -> Any:
+    def _reachable(self, value: Value, array: Any) -> Any:
         """A JAX feed in a form that shares the executable of NumPy feeds where that is free."""
+        if not isinstance(array, jax.Array):
+            return array
         if isinstance(array, jax.core.Tracer):
             raise FeedError(
                 f"the feed for {value.name!r} is being traced by jit, grad or vmap, but this call returns NumPy "

@@ -7,10 +7,14 @@ import jax
 import numpy as np
 
 from sdjax.ir.errors import ArgumentError, SdjaxError
+from sdjax.ops.containers import Nothing, Table
 from sdjax.ops.context import MEASURE, MEASURED, Context, available, current
-from sdjax.ops.problems import Problem, shape_problem
-from sdjax.ops.promotion import promote
+from sdjax.ops.problems import Problem, dtype_problem, shape_problem
+from sdjax.ops.promotion import promote, wrong_kind
 from sdjax.ops.registry import Op
+from sdjax.ops.signature import Operand
+from sdjax.ops.tensor_list import TensorList
+from sdjax.ops.text import CASTS, cast_text, is_text, makes_text, takes_text, through_codes
 
 
 def apply(
@@ -21,7 +25,20 @@ def apply(
     Raises:
         Problem: The op cannot take these operands. Its subjects are positions in `operands`.
     """
-    if context.on_host and not op.host:
+    if makes_text(attrs) or any(map(is_text, operands)):
+        _check_text(op, params, operands)
+        if op.name in CASTS:
+            dtype = attrs["dtype"] if op.name == "cast" else operands[1].dtype
+            try:
+                return (cast_text(getattr(operands[0], "array", operands[0]), dtype),)
+            except Problem as problem:
+                raise problem.about(operands) from None
+        read = (
+            x for name, x in zip(params, operands, strict=True) if (m := op.params[name].operand) and not m.shape_only
+        )
+        if not (op.host_only or (op.host and op.strings) or op.name == "identity") and any(map(is_text, read)):
+            return through_codes(lambda coded: apply(op, params, attrs, coded, context), operands, attrs)
+    if context.on_host and not (op.host or op.host_only):
         with jax.ensure_compile_time_eval(), jax.enable_x64(True):
             return _fold_through_jax(op, params, attrs, operands)
     context.sizing = attrs[op.measured] if attrs.get(op.measured) in (MEASURE, MEASURED) else None
@@ -43,7 +60,21 @@ def apply(
     if context.sizing == MEASURE:
         context.requirements.clear()  # they are about sizes that are not known yet; the real node makes them again
     results = (context.counts,) if context.sizing == MEASURE else (results,) if op.results == 1 else tuple(results)
-    return tuple(map(np.asarray, results)) if context.on_host else results
+    return tuple(map(_on_host, results)) if context.on_host else results
+
+
+def _on_host(result: Any) -> Any:
+    return result if isinstance(result, TensorList | Nothing | Table) else np.asarray(result)
+
+
+def _check_text(op: Op, params: Sequence[str], operands: Sequence[Any]) -> None:
+    markers = [op.params[name].operand for name in params]
+    shared = [position for position, marker in enumerate(markers) if marker and marker.shared]
+    for position, (marker, x) in enumerate(zip(markers, operands, strict=True)):
+        if is_text(x) and not takes_text(op, marker):
+            raise wrong_kind(marker or Operand("i"), x.dtype, position)
+        if position in shared and is_text(x) != is_text(operands[shared[0]]):
+            raise dtype_problem("cannot mix strings with numbers, as in {} and {}", shared[0], position)
 
 
 def _arguments(
@@ -63,7 +94,7 @@ def _arguments(
                 argument = param.read(argument)
             except (TypeError, ValueError) as error:
                 raise Problem(ArgumentError, f"cannot use {{}} as {name}: {error}", params.index(name)) from None
-        if isinstance(argument, np.dtype):
+        if isinstance(argument, np.dtype) and argument.kind != "O":
             argument = available(argument)
         if param.keyword_only:
             kwargs[name] = argument

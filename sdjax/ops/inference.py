@@ -7,22 +7,24 @@ size is known if every guess agrees on it. A failure is certain if every guess f
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from sdjax.ir.dtypes import is_float, kind_of
+from sdjax.ir.dtypes import STRING, is_float, kind_of
 from sdjax.ir.errors import DTypeError
 from sdjax.ir.graph import STRUCTURAL, Graph, Node, Value, VariableType, ancestors
 from sdjax.ir.types import SMALL, TensorType
 from sdjax.ops.apply import apply
 from sdjax.ops.context import Context
 from sdjax.ops.problems import Problem
-from sdjax.ops.promotion import Weak
+from sdjax.ops.promotion import Weak, wrong_kind
 from sdjax.ops.registry import OPS, Op
+from sdjax.ops.signature import Operand
 from sdjax.ops.structure import parameter_type, result_types
+from sdjax.ops.text import code_dtype, is_text, makes_text, takes_text
 
 Types = tuple[TensorType, ...]
 Guess = tuple[int, ...]
@@ -50,8 +52,8 @@ def check(graph: Graph, node: Node) -> None:
 
 def _leaf_type(graph: Graph, value: Value) -> TensorType:
     if value.stands_for:
-        return parameter_type(type_of(graph, value.stands_for[0]), value.stands_for[1])
-    if value.kind is VariableType.CONSTANT and (array := graph.arrays[value]).size <= SMALL:
+        return parameter_type(type_of(graph, value.stands_for[0]), value.stands_for[1], value.varies)
+    if value.kind is VariableType.CONSTANT and not is_text(value.type) and (array := graph.arrays[value]).size <= SMALL:
         return value.type._replace(entries=tuple(np.asarray(array).ravel().tolist()))
     return value.type
 
@@ -60,16 +62,47 @@ def _infer_node(graph: Graph, node: Node) -> Problem | None:
     if node.op in STRUCTURAL:
         graph.inferred.update(zip(node.outputs, result_types(node, functools.partial(type_of, graph)), strict=True))
         return None
-    if (op := OPS[node.op]).infer:
-        given = {name: type_of(graph, value) for name, value in zip(node.params, node.inputs, strict=True)}
-        graph.inferred[node.outputs[0]] = op.infer(**{**node.attrs, **given})
-        return None
-    inputs = _essentials(op, node.params, [type_of(graph, value) for value in node.inputs])
-    attrs = node.attrs
-    outcome = _infer(_Call(op, node.params, tuple(attrs.items()), tuple(map(type, attrs.values())), inputs))
+    op, given = OPS[node.op], [type_of(graph, value) for value in node.inputs]
+    outcome: Types | Problem | None
+    if op.infer:
+        found = op.infer(**{**node.attrs, **_by_parameter(op, node.params, given)})
+        outcome = (found,) if isinstance(found, TensorType) else found
+    elif op.name == "identity" and (given[0].is_list or given[0].optional or given[0].keys is not None):
+        outcome = (given[0],)
+    elif makes_text(node.attrs) or any(map(is_text, given)):
+        outcome = _infer_on_codes(op, node, given)
+    else:
+        outcome = _infer_call(op, node.params, node.attrs, given)
     types = outcome if isinstance(outcome, tuple) else (TensorType(),) * len(node.outputs)
     graph.inferred.update(zip(node.outputs, types, strict=True))
     return outcome if isinstance(outcome, Problem) else None
+
+
+def _by_parameter(op: Op, params: Sequence[str], types: Sequence[TensorType]) -> dict[str, Any]:
+    found: dict[str, Any] = {name: [] for name, param in op.params.items() if param.listed}
+    for name, t in zip(params, types, strict=True):
+        found[name] = [*found[name], t] if op.params[name].listed else t
+    return found
+
+
+def _infer_call(
+    op: Op, params: tuple[str, ...], attrs: Mapping[str, Any], types: list[TensorType]
+) -> Types | Problem | None:
+    inputs = _essentials(op, params, types)
+    return _infer(_Call(op, params, tuple(attrs.items()), tuple(map(type, attrs.values())), inputs))
+
+
+def _infer_on_codes(op: Op, node: Node, types: list[TensorType]) -> Types | Problem | None:
+    """With integers in the place of strings, which JAX cannot trace."""
+    for position, (name, t) in enumerate(zip(node.params, types, strict=True)):
+        if is_text(t) and not takes_text(op, marker := op.params[name].operand):
+            return wrong_kind(marker or Operand("i"), STRING, position)
+    code = code_dtype([*(t.dtype for t in types), *node.attrs.values()])
+    attrs = {name: code if makes_text({name: attr}) else attr for name, attr in node.attrs.items()}
+    outcome = _infer_call(op, node.params, attrs, [t._replace(dtype=code) if is_text(t) else t for t in types])
+    if not isinstance(outcome, tuple):
+        return outcome
+    return tuple(TensorType(STRING, t.shape) if t.dtype is not None and t.dtype == code else t for t in outcome)
 
 
 def _essentials(op: Op, params: Sequence[str], types: list[TensorType]) -> Types:

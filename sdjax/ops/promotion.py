@@ -16,6 +16,7 @@ from sdjax.ir.dtypes import (
     HostArray,
     convert,
     default_dtype,
+    dtype_name,
     kind_of,
 )
 from sdjax.ir.errors import DTypeError
@@ -25,7 +26,7 @@ from sdjax.ops.signature import Operand
 
 _RANKS = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
 _WIDENED = {"f": BFLOAT16, "i": SUPPORTED["int8"], "u": SUPPORTED["uint8"]}  # each holds all narrow values
-_NOUNS = {"b": "booleans", "i": "integers", "f": "floats", "c": "complex numbers"}
+_NOUNS = {"b": "booleans", "i": "integers", "f": "floats", "c": "complex numbers", "O": "strings"}
 
 
 class Weak(NamedTuple):
@@ -46,18 +47,18 @@ def promote(markers: Sequence[Operand | None], operands: Sequence[Any]) -> list[
     """The operands as the rule takes them. Those without a marker are static, and stay on the host."""
     shared = [position for position, marker in enumerate(markers) if marker and marker.shared]
     common = None
-    if shared and (lead := markers[shared[0]]):
+    if shared and (lead := markers[shared[0]]) and operands[shared[0]].dtype.kind != "O":
         common = _common_dtype([operands[position] for position in shared], lead)
     prepared = []
     for position, (marker, x) in enumerate(zip(markers, operands, strict=True)):
-        if marker is None or marker.shape_only:
+        if marker is None or marker.shape_only or x.dtype.kind == "O":  # strings were checked by the caller
             prepared.append(x.array if isinstance(x, Weak) else x)
             continue
         own = default_dtype(x.array) if isinstance(x, Weak) and not marker.exact else x.dtype
         dtype = common if marker.shared and common is not None else own
         if kind_of(dtype) not in marker.kinds:
             culprit = next((p for p in shared if operands[p].dtype == dtype), position)
-            raise _wrong_kind(marker, dtype, culprit if marker.shared else position)
+            raise wrong_kind(marker, dtype, culprit if marker.shared else position)
         prepared.append(_convert(x, available(dtype), marker, position))
     return prepared
 
@@ -107,8 +108,11 @@ def _convert(x: Any, dtype: DType, marker: Operand, position: int) -> Any:
     return x if marker.may_be_known or current.get().on_host else jnp.asarray(x)
 
 
-def _wrong_kind(marker: Operand, dtype: DType, position: int) -> Exception:
+def wrong_kind(marker: Operand, dtype: DType, position: int) -> Exception:
     nouns = [noun for kind, noun in _NOUNS.items() if kind in marker.kinds]
     wanted = " or ".join(nouns)
     example = "float32" if "f" in marker.kinds else "int32" if "i" in marker.kinds else "bool"
-    return dtype_problem(f"needs {wanted}, but {{}} is {dtype}. Cast it with .astype({example!r})", position)
+    example = "string" if marker.kinds == "O" else example
+    return dtype_problem(
+        f"needs {wanted}, but {{}} is {dtype_name(dtype)}. Cast it with .astype({example!r})", position
+    )

@@ -4,8 +4,10 @@ Build each body inside `with body(...) as token`, make a `Region` of its paramet
 and their `captures` to `structural`:
 
     IF     inputs: predicate, captured          attrs: staged           regions: true, false
-    WHILE  inputs: init, captured               attrs: max_iterations   regions: condition, step
+    WHILE  inputs: init, bound, captured        attrs: max_iterations   regions: condition, step (state -> state, rows)
     SCAN   inputs: init, xs, length, captured   attrs: length, reverse  regions: step (state, rows -> state, rows)
+
+The rows that a step gives are stacked. A `bound` is a number of steps that the condition is known to keep to.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -29,10 +31,16 @@ def body(builder: Builder, scope: str) -> Iterator[object]:
         builder.bodies.pop()
 
 
-def parameter(builder: Builder, source: Value, origin: Origin, *, one_row: bool = False) -> Value:
-    """A parameter of the open body, for the loop variable that starts as `source`, or for one row of it."""
+def parameter(
+    builder: Builder, source: Value, origin: Origin, *, one_row: bool = False, varying: bool = False
+) -> Value:
+    """A parameter of the open body, for the loop variable that starts as `source`, or for one row of it.
+
+    Args:
+        varying: Its shape may change from step to step, so inference must not take it from `source`.
+    """
     name = builder.name(None, "row" if one_row else "variable")
-    value = Value(name, VariableType.ARRAY, origin, body=builder.body, stands_for=(source, one_row))
+    value = Value(name, VariableType.ARRAY, origin, body=builder.body, stands_for=(source, one_row), varies=varying)
     return builder.graph.add_value(value)
 
 

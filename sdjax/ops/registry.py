@@ -21,7 +21,9 @@ class Op:
     random: bool
     bits: bool
     results: int | Callable[[Mapping[str, Any]], int]
-    infer: Callable[..., TensorType] | None
+    infer: Callable[..., TensorType | tuple[TensorType, ...]] | None
+    host_only: bool = False
+    strings: bool = False
 
     @functools.cached_property
     def measured(self) -> str:
@@ -53,7 +55,9 @@ def op(
     random: bool = False,
     bits: bool = False,
     results: int | Callable[[Mapping[str, Any]], int] = 1,
-    infer: Callable[..., TensorType] | None = None,
+    infer: Callable[..., TensorType | tuple[TensorType, ...]] | None = None,
+    host_only: bool = False,
+    strings: bool = False,
 ) -> Callable[[_Rule], _Rule]:
     """Register a function as the op of its name, less any trailing underscore.
 
@@ -68,17 +72,21 @@ def op(
         bits: The result depends on the width of the dtypes, so 64-bit ones must not be narrowed.
         results: How many tensors the rule returns, or a function that says so, given the attributes and
             the `TensorType`s of the operands by name. Unless this is 1, the rule returns a tuple.
-        infer: For an op on tensor arrays, which cannot be traced on abstract arrays: its result's type, given
-            the same by keyword.
+        infer: For an op that cannot be traced on abstract arrays, such as one on tensor arrays: the types of its
+            results, given the same by keyword.
+        host_only: The rule is NumPy and Python, as one on strings must be. It needs `infer`, and has no gradient.
+        strings: The rule only moves or compares elements, so they may be strings. Unless it is also `host`, it is
+            then run on integers that stand for them.
     """
 
     def register(rule: _Rule) -> _Rule:
         name = rule.__name__.removesuffix("_")
         assert name not in OPS, f"two ops are named {name}"
+        assert infer or not host_only, f"{name} needs infer="
         paths = tuple(path if "." in path else f"{path}.{name}" for path in methods)
         assert not _TAKEN.intersection(paths), f"two ops are {_TAKEN.intersection(paths)}"
         _TAKEN.update(paths)
-        OPS[name] = Op(name, rule, read_signature(rule), paths, host, random, bits, results, infer)
+        OPS[name] = Op(name, rule, read_signature(rule), paths, host, random, bits, results, infer, host_only, strings)
         return rule
 
     return register

@@ -17,7 +17,7 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 import jax
 import numpy as np
 
-from sdjax.ir.dtypes import as_dtype
+from sdjax.ir.dtypes import HostArray, as_dtype
 from sdjax.ir.errors import listing
 
 
@@ -54,6 +54,9 @@ Other: TypeAlias = Annotated[Array, Operand(shared=False)]
 Exact: TypeAlias = Annotated[Array, Operand(shared=False, exact=True, may_be_known=True)]
 State: TypeAlias = Annotated[Array, Operand(shared=False, assigned=True)]
 Shaped: TypeAlias = Annotated[Array, Operand(shared=False, shape_only=True)]
+# For ops that run only on the host.
+Text: TypeAlias = Annotated[HostArray, Operand("O", shared=False)]
+Anything: TypeAlias = Annotated[HostArray, Operand("biufcO", shared=False)]
 
 _T = TypeVar("_T")
 _STATIC, _MEASURED = "static", "measured"
@@ -125,6 +128,8 @@ def _reader(hint: Any) -> Callable[[Any], Any]:
     if _is_union(hint):
         others = [arg for arg in args if arg is not type(None)]
         read = _read_scalar if set(others) == {bool, int, float} else _first_of([_reader(a) for a in others])
+        if others == [Ints, int]:  # in this order, a vector of one is not a scalar
+            read = _read_ints_or_int
         return read if len(others) == len(args) else lambda value: None if value is None else read(value)
     if origin is tuple:
         read_item = _reader(args[0])
@@ -170,6 +175,10 @@ def _read_int(value: Any) -> int:
     if isinstance(number, bool) or not isinstance(number, int):
         raise TypeError(f"expected a whole number, not {value!r}")
     return number
+
+
+def _read_ints_or_int(value: Any) -> Ints | int:
+    return tuple(map(_read_int, _items(value))) if np.ndim(value) else _read_int(value)
 
 
 def _read_float(value: Any) -> float:

@@ -1,5 +1,6 @@
 """A tensor array as it is traced."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, TypeAlias
 
@@ -32,6 +33,12 @@ class TensorList:
     @property
     def shapeless(self) -> bool:
         return self.items is None and self.rows is None
+
+    def elements(self) -> Sequence[Array | None]:
+        """Each element, or None for one that is known to be unwritten."""
+        if self.items is not None:
+            return self.items
+        return [None] * self.size if self.rows is None else list(self.rows)
 
     def shaped(self, element_shape: tuple[int, ...]) -> "TensorList":
         """This list with room for its rows, if it had none."""

@@ -229,6 +229,104 @@ def test_gradients_across_stages_and_a_fixed_size_under_jit():
         jax.jit(fn)(params, {"x": X})
 
 
+def test_branches_whose_shapes_differ_only_when_they_run():
+    sd, x = graph()
+    agrees(sd, sd.if_cond(x[0] > 0, lambda: x * x, lambda: x[1:]), lambda x: x * x if x[0] > 0 else x[1:], X, -X)
+
+
+def test_a_shape_is_measured_only_in_the_branch_that_is_taken():
+    sd, x = graph()
+    result = sd.if_cond(x.max() > 0, lambda: x[x > 0][0] * x[x > 0].sum(), lambda: x.sum())
+    agrees(sd, result, lambda x: x[x > 0][0] * x[x > 0].sum() if x.max() > 0 else x.sum(), X, -abs(X), abs(X))
+
+
+def test_a_loop_whose_state_shrinks_until_the_data_stops_it():
+    sd, x = graph()
+
+    def reference(y):
+        while y[0] < 1:
+            y = y[1:] * y[0] * 3
+        return y
+
+    result = sd.while_loop(x, lambda y: y[0] < 1, lambda y: y[1:] * y[0] * 3)
+    agrees(sd, result, reference, np.array([0.3, 0.7, 1.1, 2]), np.array([0.5, 0.7, 1.1, 2]), np.array([2.0]))
+    fn, params = sd.as_function(result, narrow=True)
+    slope = jax.grad(lambda x: fn(params, {"x": x})[result.name].sum())(np.float32([0.5, 0.7, 1]))
+    np.testing.assert_allclose(slope, [5.1, 1.5, 1.5], rtol=1e-6)
+    with pytest.raises(sdjax.FeedError, match="when a loop ends"):
+        jax.jit(fn)(params, {"x": X})
+
+
+def test_a_counted_loop_that_grows_its_state_is_one_program():
+    sd, x = graph()
+    start = x[:1].reshape(1)
+    _, grown = sd.while_loop(
+        [0, start], lambda i, _: i < 3, lambda i, y: (i + 1, sd.concat(y, y * x[: i + 1].sum(), axis=0))
+    )
+
+    def reference(x):
+        y = x[:1]
+        for i in range(3):
+            y = np.concatenate([y, y * x[: i + 1].sum()])
+        return y
+
+    assert grown.shape == (None,)
+    agrees(sd, grown, reference)
+    fn, params = sd.as_function(grown, narrow=True)
+    np.testing.assert_allclose(jax.jit(fn)(params, {"x": X})[grown.name], reference(X), rtol=1e-5)
+
+
+def test_shapes_that_follow_from_the_data_in_each_step():
+    sd, x = graph()
+    result = sd.scan(lambda c, row: (c[c > row + 0.1].sum() * 0.5 + c, None), x, x)[0]
+
+    def reference(x):
+        c = x
+        for row in x:
+            c = c[c > row + 0.1].sum() * 0.5 + c
+        return c
+
+    agrees(sd, result, reference, X, X[::-1])
+
+
+def test_a_growing_tensor_array_in_a_loop_that_the_data_ends():
+    sd, x = graph()
+    *_, written = sd.while_loop(
+        [0, x, sd.tensor_array("float64")],
+        lambda i, y, a: abs(y).max() < 4,
+        lambda i, y, a: (i + 1, y * 2, a.write(i, y)),
+    )
+    agrees(sd, written.stack() ** 2, lambda x: np.stack([x, 2 * x]) ** 2)
+
+
+def test_fit_follows_each_batch_through_a_driven_loop():
+    sd = sdjax.SameDiff()
+    w, x = sd.var("w", 1.0), sd.placeholder("x", (None,))
+    sd.while_loop([x, 0.0], lambda y, _: y[0] > 0, lambda y, total: (y[1:], total + w * y[0]))[1].mark_as_loss()
+    sd.training_config = sdjax.TrainingConfig(optax.sgd(1.0))
+    sd.fit([{"x": np.float32(row)} for row in ([1, 2, 0], [4, 0, 9], [8, 16, 0])])
+    assert w.value == 1 - 31
+
+
+def test_assignments_in_a_branch_and_a_loop():
+    sd, x = graph()
+    total = sd.constant("total", np.float64(0))
+    chosen = sd.if_cond(x[0] > 0, lambda: sd.assign_variable(total, total + 100), lambda: x[0])
+    summed = sd.scan(lambda c, row: (sd.assign_variable(total, total + row), None), x[0], x)[0]
+    chosen.eval({"x": -X})
+    assert total.value == 0
+    chosen.eval({"x": X})
+    assert summed.eval({"x": [1, 2, 3]}) == total.value == 106
+
+
+def test_a_loop_that_shapes_alone_end_needs_no_bound():
+    sd, x = graph()
+    _, power = sd.while_loop([0, x], lambda i, _: i < sd.size(x), lambda i, y: (i + 1, y * x))
+    fn, params = sd.as_function(power, narrow=True)
+    slope = jax.jit(jax.grad(lambda x: fn(params, {"x": x})[power.name].sum()))(np.float32(X))
+    np.testing.assert_allclose(slope, 4 * X**3, rtol=1e-5)
+
+
 def leaks(sd, x):
     inner = []
     sd.if_cond(x[0] > 0, lambda: inner.append(x + 1) or x, lambda: inner[0])
@@ -244,7 +342,7 @@ def leaks(sd, x):
         (lambda sd, x: sd.if_cond(True, lambda: x, lambda: x > 0), "float64 and the other .* bool"),
         (lambda sd, x: sd.while_loop([0], lambda i: i < 3, lambda i: i + 0.5), "int64 into .. float64"),
         (lambda sd, x: sd.while_loop([0, x], lambda i, _: i < 3, lambda i, _: i), "2 variables"),
-        (lambda sd, x: sd.while_loop(sd.tensor_array(), lambda _: True, lambda a: a), "size="),
+        (lambda sd, x: sd.while_loop(x, lambda _: True, lambda y: y[None]), "keep its rank"),
         (lambda sd, x: sd.scan(lambda c, row: c, 0, x), r"\(carry, y\)"),
         (lambda sd, x: sd.merge(x, x), "each side"),
     ],
@@ -260,14 +358,12 @@ def test_mistakes_in_building_leave_nothing_of_the_construct(mistake, message):
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda sd, x: sd.while_loop(x, lambda y: y[0] > 0, lambda y: y[1:]), r"turns \(3,\) float64 into \(2,\)"),
-        (lambda sd, x: sd.if_cond(x[0] > 0, lambda: x, lambda: x[1:]), "in one branch"),
-        (lambda sd, x: sd.scan(lambda c, row: (c[c > row].sum() + c, None), x, x)[0], "depends on a loop variable"),
-        (lambda sd, x: sd.scan(lambda c, row: (c, None), 0, [x, x[1:]])[0], "one length"),
         (
-            lambda sd, x: sd.if_cond(x[0] > 0, lambda: sd.assign_variable(sd.constant(X), x), lambda: x),
-            "inside a branch",
+            lambda sd, x: sd.while_loop(sd.constant(X), lambda y: y[0] > 0, lambda y: y[y < 0]),
+            "turns .3,.*varying=True",
         ),
+        (lambda sd, x: sd.scan(lambda c, row: (c, x[x > row]), 0, x)[1], "cannot stack its output 0"),
+        (lambda sd, x: sd.scan(lambda c, row: (c, None), 0, [x, x[1:]])[0], "one length"),
     ],
 )
 def test_mistakes_that_show_when_the_graph_runs(build, message):

@@ -1,0 +1,122 @@
+"""Which values the host can compute while it traces: surely, or if the loops around them are unrolled."""
+
+from collections.abc import Container, Iterable, Iterator, Sequence
+
+from sdjax.ir.graph import IF, STRUCTURAL, Node, Value, VariableType, bodies
+from sdjax.ops import OPS
+from sdjax.ops.text import is_text, makes_text
+
+# A fed tensor of up to this many elements may be a shape, so shape arithmetic may read it directly.
+_SHAPE_LIKE = 8
+
+
+def with_bodies(nodes: Iterable[Node]) -> list[Node]:
+    """The nodes, each after those of its regions."""
+    found: dict[Node, None] = {}
+    for node in nodes:
+        for body in bodies(node) if node.regions else ():
+            found |= dict.fromkeys(with_bodies(body))
+        found[node] = None
+    return list(found)
+
+
+def operands(node: Node) -> Iterator[tuple[Value, bool, bool]]:
+    """Each input of an op, whether it is static, and whether only its shape is read."""
+    params = OPS[node.op].params
+    for value, name in zip(node.inputs, node.params, strict=True):
+        param = params[name]
+        yield value, param.static, param.operand is not None and param.operand.shape_only
+
+
+def assigned(node: Node) -> list[Value]:
+    params = {} if node.op in STRUCTURAL else OPS[node.op].params
+    return [
+        value
+        for name, param in params.items()
+        if param.operand and param.operand.assigned
+        for value in node.given(name)
+    ]
+
+
+def _is_pure(node: Node) -> bool:
+    if node.op in STRUCTURAL or node.after:
+        return False
+    op = OPS[node.op]
+    return not (op.random or (op.infer and not op.host) or assigned(node))
+
+
+def is_hosted(value: Value) -> bool:
+    """Whether a fed or stored value holds strings or maps, which no executable can take."""
+    return is_text(value.type) or value.type.keys is not None
+
+
+def starts_text(node: Node) -> bool:
+    """Whether a node brings in what only the host can hold."""
+    if node.op in OPS and (OPS[node.op].host_only or makes_text(node.attrs)):
+        return True
+    return any(value.node is None and is_hosted(value) for value in node.reads())
+
+
+def _is_shape_like(value: Value) -> bool:
+    t = value.feed_type or value.type
+    return t.size in range(_SHAPE_LIKE + 1) and not (t.is_list or t.optional or is_hosted(value))
+
+
+def foldable(nodes: Sequence[Node], overridden: Container[Value], *, feeds: bool) -> set[Value]:
+    """The values that the host can surely compute. What training or an assignment changes never is."""
+    found: set[Value] = set()
+    changing = {value for node in nodes for value in assigned(node)}
+    for node in nodes:
+        for value in node.reads():
+            if value.kind is VariableType.PLACEHOLDER or value in overridden:
+                if feeds and _is_shape_like(value):
+                    found.add(value)
+            elif value.kind is VariableType.CONSTANT and value not in changing:
+                found.add(value)
+        if _is_pure(node) and all(shape_only or value in found for value, _, shape_only in operands(node)):
+            found.update(node.outputs)
+    return found
+
+
+def links(node: Node) -> Iterator[tuple[Value, list[Value]]]:
+    """Each parameter and result of a branch or a loop that only takes on other values, with those values."""
+    if node.op == IF:
+        for position, value in enumerate(node.outputs):
+            yield value, [node.inputs[0], *(region.results[position] for region in node.regions)]
+    elif node.regions:
+        starts, step = node.given("init"), node.regions[-1]
+        for position, start in enumerate(starts):
+            for value in (*(region.params[position] for region in node.regions), node.outputs[position]):
+                yield value, [start, step.results[position]]
+        yield from ((row, [xs]) for row, xs in zip(step.params[len(starts) :], node.given("xs"), strict=True))
+
+
+def knowable(nodes: Sequence[Node], sure: set[Value]) -> set[Value]:
+    """`sure`, and what the host can compute from it through branches and unrolled loops, such as counters."""
+    if not any(node.regions for node in nodes):
+        return sure
+    sources = {value: others for node in nodes for value, others in links(node)}
+    for node in nodes:
+        if _is_pure(node) and OPS[node.op].host:
+            read = [value for value, _, shape_only in operands(node) if not shape_only]
+            sources |= {value: read for value in node.outputs if value not in sure}
+    # Loop variables depend on themselves, so start from all and strike out what reads the unknown.
+    readers: dict[Value, list[Value]] = {}
+    for value, others in sources.items():
+        for other in others:
+            readers.setdefault(other, []).append(value)
+    pending = [value for value in readers if value not in sure and value not in sources]
+    while pending:
+        pending += [value for value in readers.get(pending.pop(), ()) if sources.pop(value, None) is not None]
+    return sure | sources.keys()
+
+
+def late(nodes: Sequence[Node]) -> set[Value]:
+    """The values that no earlier stage can measure: they follow from strings, or from a branch or a loop's state."""
+    found = {value for node in nodes for region in node.regions for value in region.params}
+    for node in (node for node in nodes if node.op == IF):
+        found.update(value for body in bodies(node) for inner in with_bodies(body) for value in inner.outputs)
+    for node in nodes:
+        if node.regions or starts_text(node) or not found.isdisjoint((*node.inputs, *node.after)):
+            found.update(node.outputs)
+    return found

@@ -1,0 +1,174 @@
+"""Sequences of tensors of any shapes, optionals and maps. Their lengths, and what is empty, are fixed while tracing."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from sdjax.ir.dtypes import BOOL, INT64, DType, dtype_name
+from sdjax.ir.errors import OutOfRangeError
+from sdjax.ir.types import TensorType, either
+from sdjax.ops.containers import Nothing, Table
+from sdjax.ops.context import index_dtype, xp
+from sdjax.ops.geometry import need_rank, one_axis, same_shape
+from sdjax.ops.problems import Problem, dtype_problem, shape_problem
+from sdjax.ops.registry import op
+from sdjax.ops.signature import Anything, Array, Ints, Other, Shaped, Static, Tensor
+from sdjax.ops.tensor_list import Listed, TensorList
+
+
+def _list_of(element: TensorType) -> TensorType:
+    return TensorType(element.dtype, None if element.shape is None else (None, *element.shape), is_list=True)
+
+
+def _element(sequence: TensorType) -> TensorType:
+    return TensorType(sequence.dtype, None if sequence.shape is None else sequence.shape[1:])
+
+
+def _items(sequence: Any) -> list[Any]:
+    if not isinstance(sequence, TensorList):
+        found = "an empty optional" if isinstance(sequence, Nothing) else "not one"
+        raise dtype_problem(f"needs a sequence, but {{}} is {found}", sequence)
+    if any(item is None for item in sequence.elements()):
+        raise Problem(OutOfRangeError, "reads an element of a tensor array that was never written")
+    return list(sequence.elements())
+
+
+def _place(position: int, length: int, *, end: bool = False) -> int:
+    """`position` counted from the front. With `end`, it may be the place after the last element."""
+    if not -length <= position < length + end:
+        raise Problem(OutOfRangeError, f"got the position {position} for a sequence of {length}")
+    return position + length if position < 0 else position
+
+
+@op(host=True, strings=True, infer=lambda dtype: _list_of(TensorType(dtype)))
+def sequence_empty(dtype: DType) -> TensorList:
+    """A sequence with nothing in it."""
+    return TensorList(dtype, items=())
+
+
+@op(host=True, strings=True, infer=lambda items: _list_of(either(*items)))
+def sequence_of(*items: Tensor) -> TensorList:
+    """The sequence of these tensors."""
+    return TensorList(items[0].dtype, items=items)
+
+
+@op(host=True, strings=True, infer=lambda sequence, x, **_: _list_of(either(_element(sequence), x)))
+def sequence_insert(sequence: Listed, x: Other, position: Static[int | None] = None) -> TensorList:
+    """The sequence with x before the element at `position`, or at the end."""
+    items = _items(sequence)
+    if items and x.dtype != sequence.dtype:
+        raise dtype_problem(f"holds {dtype_name(sequence.dtype)}, but {{}} is {dtype_name(x.dtype)}", x)
+    items.insert(len(items) if position is None else _place(position, len(items), end=True), x)
+    return TensorList(x.dtype, items=tuple(items))
+
+
+@op(host=True, strings=True, infer=lambda sequence, **_: _list_of(_element(sequence)))
+def sequence_erase(sequence: Listed, position: Static[int] = -1) -> TensorList:
+    """The sequence without the element at `position`."""
+    items = _items(sequence)
+    del items[_place(position, len(items))]
+    return TensorList(sequence.dtype, items=tuple(items))
+
+
+@op(host=True, strings=True, infer=lambda sequence, **_: _element(sequence))
+def sequence_at(sequence: Listed, position: Static[int]) -> Array:
+    """One element. A negative position counts from the end."""
+    items = _items(sequence)
+    return items[_place(position, len(items))]
+
+
+@op(host=True, infer=lambda **_: TensorType(INT64, ()))
+def sequence_length(sequence: Shaped, *others: Shaped) -> Array:
+    """The number of elements, which the `others` must share."""
+    length = len(_items(sequence))
+    for other in others:
+        if len(_items(other)) != length:
+            raise shape_problem("needs sequences of one length, but has {} and {}", sequence, other)
+    return xp.asarray(length, index_dtype())
+
+
+def _pieces_type(x: TensorType, lengths: Any = None, *, axis: int, keepdims: bool) -> TensorType:
+    if x.shape is None or not -len(x.shape) <= axis < len(x.shape):
+        return _list_of(TensorType(x.dtype))
+    at = axis % len(x.shape)
+    middle = (None,) if lengths is not None else (1,) if keepdims else ()
+    return _list_of(TensorType(x.dtype, (*x.shape[:at], *middle, *x.shape[at + 1 :])))
+
+
+@op(host=True, strings=True, infer=_pieces_type)
+def sequence_split(
+    x: Tensor, lengths: Static[Ints | int | None] = None, *, axis: int = 0, keepdims: bool = True
+) -> TensorList:
+    """x cut along an axis into pieces of these lengths, or of one length and a shorter last one.
+
+    With no lengths they are 1, and the pieces keep that axis only with `keepdims`.
+    """
+    axis = one_axis(x, axis)
+    size, squeezed = x.shape[axis], lengths is None and not keepdims
+    if not isinstance(lengths, tuple):
+        if (step := 1 if lengths is None else lengths) < 1:
+            raise shape_problem(f"cannot cut {{}} into pieces of {step}", x)
+        lengths = tuple(min(step, size - start) for start in range(0, size, step))
+    if sum(lengths) != size or min(lengths, default=0) < 0:
+        raise shape_problem(f"cannot cut the {size} elements on axis {axis} of {{}} into {lengths}", x)
+    pieces = xp.split(x, list(itertools.accumulate(lengths[:-1])), axis) if lengths else []
+    return TensorList(x.dtype, items=tuple(piece.squeeze(axis) if squeezed else piece for piece in pieces))
+
+
+def _joined_type(sequence: TensorType, *, axis: int, new_axis: bool) -> TensorType:
+    shape = _element(sequence).shape
+    if shape is None or not -(rank := len(shape) + new_axis) <= axis < rank:
+        return TensorType(sequence.dtype)
+    at = axis % rank
+    return TensorType(sequence.dtype, (*shape[:at], None, *shape[at + (not new_axis) :]))
+
+
+@op(host=True, strings=True, infer=_joined_type)
+def sequence_join(sequence: Listed, *, axis: int = 0, new_axis: bool = False) -> Array:
+    """The elements concatenated along an axis, or stacked along a new one."""
+    if not (items := _items(sequence)):
+        raise shape_problem("cannot join {}, which has no elements", sequence)
+    axis = one_axis(items[0], axis, items[0].ndim + new_axis)
+    for item in items[1:]:
+        same_shape(items[0], item, ignoring=None if new_axis else axis, verb="join")
+    return (xp.stack if new_axis else xp.concatenate)(items, axis)
+
+
+@op(host=True, strings=True, infer=lambda dtype, sequence: TensorType(dtype, is_list=sequence, optional=True))
+def optional_empty(dtype: DType, *, sequence: bool = False) -> Nothing:
+    """An optional with no tensor, or no sequence, in it."""
+    return Nothing(dtype)
+
+
+@op(host=True, strings=True, infer=lambda x: x._replace(entries=None, optional=True))
+def optional_of(x: Other) -> Array:
+    """An optional that holds x, a tensor or a sequence."""
+    return x
+
+
+@op(host=True, infer=lambda x: TensorType(BOOL, ()))
+def optional_present(x: Shaped) -> Array:
+    """Whether x is anything but an empty optional."""
+    return xp.asarray(not isinstance(x, Nothing))
+
+
+@op(host=True, strings=True, infer=lambda x: x._replace(entries=None, optional=False))
+def optional_content(x: Other) -> Array:
+    """What an optional holds. To ask an empty one is an error."""
+    if isinstance(x, Nothing):
+        raise Problem(OutOfRangeError, "reads {}, an optional that is empty", x)
+    return x
+
+
+def _maps_type(keys: TensorType, values: TensorType) -> TensorType:
+    return TensorType(values.dtype, is_list=True, keys=keys.dtype)
+
+
+@op(host_only=True, infer=_maps_type)
+def zip_maps(keys: Anything, values: Anything) -> Table:
+    """A sequence with a map from `keys` to each row of `values`."""
+    need_rank(values, 1, 2)
+    if keys.shape != values.shape[-1:]:
+        raise shape_problem("needs a key in {} for each column of {}", keys, values)
+    return Table(keys, np.atleast_2d(values))
