@@ -61,7 +61,8 @@ def driven(driver: Driver, plan: Plan, weights: Sequence[Any], inputs: Inputs, m
         frame.driver = driver
         driver(frame, plan.steps)
 
-    return evaluate(plan, inputs.feeds | dict(zip(plan.weights, weights, strict=True)), inputs.fixed, mode, drive=drive)
+    arguments = inputs.feeds | dict(zip(plan.weights, weights, strict=True))
+    return evaluate(plan, arguments, {TAPE: Tape(), **inputs.fixed}, mode, drive=drive)
 
 
 def specialise(plan: Plan, feeds: Arrays, run: Callable[[Plan, Inputs], Sequence[Any]]) -> Inputs:

@@ -299,6 +299,15 @@ def test_a_growing_tensor_array_in_a_loop_that_the_data_ends():
     agrees(sd, written.stack() ** 2, lambda x: np.stack([x, 2 * x]) ** 2)
 
 
+def test_fit_follows_each_batch_through_a_driven_branch():
+    sd = sdjax.SameDiff()
+    w, x = sd.var("w", 1.0), sd.placeholder("x", (None,))
+    sd.if_cond(x[0] > 0, lambda: x * w, lambda: x[1:] * w).mark_as_loss()
+    sd.training_config = sdjax.TrainingConfig(optax.sgd(1.0))
+    sd.fit([{"x": np.float32(row)} for row in ([1, 2], [-4, 8], [16, 32])])
+    assert w.value == 1 - 59
+
+
 def test_fit_follows_each_batch_through_a_driven_loop():
     sd = sdjax.SameDiff()
     w, x = sd.var("w", 1.0), sd.placeholder("x", (None,))
@@ -310,7 +319,7 @@ def test_fit_follows_each_batch_through_a_driven_loop():
 
 def test_assignments_in_a_branch_and_a_loop():
     sd, x = graph()
-    total = sd.constant("total", np.float64(0))
+    total = sd.constant("total", np.zeros(()))
     chosen = sd.if_cond(x[0] > 0, lambda: sd.assign_variable(total, total + 100), lambda: x[0])
     summed = sd.scan(lambda c, row: (sd.assign_variable(total, total + row), None), x[0], x)[0]
     chosen.eval({"x": -X})
