@@ -16,6 +16,7 @@ import onnx
 
 from sdjax.ir.graph import Graph, Node, Value, VariableType
 from sdjax.ir.origin import ForeignNode
+from sdjax.passes.adapters import adapted_base
 from sdjax.serde.onnx.subgraphs import captures_of
 
 SOURCE, DIGESTS = "onnx", "onnx.digests"  # the graph's attachments
@@ -77,11 +78,6 @@ def unedited_groups(graph: Graph, source: onnx.ModelProto) -> Iterator[Group]:
                 group.retyped |= then[0] != now[0]
                 group.reshaped |= then != now
         yield group
-
-
-def adapted_base(value: Value) -> Value:
-    """The weights that `value` is an adapted form of, or else `value`."""
-    return value.node.inputs[0] if value.node is not None and value.node.op == "low_rank_update" else value
 
 
 def _members(graph: Graph) -> dict[int, list[Node]]:

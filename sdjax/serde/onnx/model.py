@@ -14,7 +14,7 @@ from sdjax.ir.graph import Graph, Value, VariableType
 from sdjax.ir.origin import ForeignNode
 from sdjax.ir.stored import StoredModel
 from sdjax.ops.inference import type_of
-from sdjax.serde.onnx.digests import adapted_base
+from sdjax.passes.adapters import adapted_base
 from sdjax.serde.onnx.naming import Names, prune, steps_within
 from sdjax.serde.onnx.outputs import default_outputs, named_outputs
 from sdjax.serde.onnx.schemas import domain_of, newest_opset

@@ -9,7 +9,8 @@ from sdjax.ir.dtypes import is_float
 from sdjax.ir.errors import ModelFileError
 from sdjax.ir.graph import Graph, Value, ancestors
 from sdjax.ops.inference import type_of
-from sdjax.serde.onnx.digests import SOURCE, Group, adapted_base, seal, unedited_groups
+from sdjax.passes.adapters import adapted_base
+from sdjax.serde.onnx.digests import SOURCE, Group, seal, unedited_groups
 from sdjax.serde.onnx.schemas import domain_of, find_schema, fits, means_the_same
 from sdjax.serde.onnx.subgraphs import nodes_within, subgraphs_of, tensors_of
 
@@ -44,6 +45,13 @@ class Source:
     def is_as_declared(self, value: Value) -> bool:
         """Whether a result has the type that it had in the file."""
         return value in self.groups and not self.groups[value].reshaped
+
+    def companions(self) -> dict[Value, list[Value]]:
+        """For each result of an unedited node, all that must stay in the graph for it to be written as it was."""
+        return {
+            value: [*group.inputs.values(), *(each for node in group.members for each in node.outputs)]
+            for value, group in self.groups.items()
+        }
 
     def can_write(self, group: Group, opset: int) -> bool:
         """Whether an unedited node is also valid, with its old meaning, in the file that is being written."""

@@ -15,9 +15,10 @@ from sdjax.ops.context import Context
 from sdjax.ops.inference import type_of
 from sdjax.ops.problems import Problem
 from sdjax.ops.promotion import Weak
+from sdjax.passes.adapters import adapted_base, merged_weights
 from sdjax.serde.onnx import rules as _rules  # noqa: F401  (importing them registers them)
 from sdjax.serde.onnx.control import write_structure
-from sdjax.serde.onnx.digests import Group, adapted_base
+from sdjax.serde.onnx.digests import Group
 from sdjax.serde.onnx.idioms import Idioms
 from sdjax.serde.onnx.registry import RULES, call_rule, operands_of
 from sdjax.serde.onnx.source import Source
@@ -152,7 +153,7 @@ class Walk:
         """Adapted weights as one array, which takes their place in the file."""
         if (base := adapted_base(node.outputs[0])) is node.outputs[0] or not all(v.stored for v in node.inputs):
             return None
-        (array,) = self._evaluate(node, [np.asarray(self.graph.arrays[value]) for value in node.inputs])
+        array = merged_weights(self.graph, node)
         self.leaves[node.outputs[0]] = wire = Wire(self.net, base.name, array.dtype, array.shape, array, name=base.name)
         return wire
 
@@ -173,12 +174,9 @@ class Walk:
         if not all(self._type(value).size in range(_FOLDED + 1) for value in node.outputs):
             return None
         try:
-            return [self.net.constant(array) for array in self._evaluate(node, operands)]
+            return [*map(self.net.constant, apply(op, node.params, node.attrs, operands, Context(on_host=True)))]
         except (Problem, SdjaxError):
             return None  # it may lie in a branch that is never taken
-
-    def _evaluate(self, node: Node, operands: Sequence[object]) -> tuple[np.ndarray, ...]:
-        return apply(OPS[node.op], node.params, node.attrs, operands, Context(on_host=True))
 
     def _report(self) -> str:
         lines = [

@@ -241,7 +241,7 @@ def _along_axes(op: str) -> Callable[..., Wire]:
     return write
 
 
-for _op in "add sub rsub mul div rdiv eq neq lt lte gt gte".split():
+for _op in ["add", "sub", "rsub", "mul", "div", "rdiv", "eq", "neq", "lt", "lte", "gt", "gte"]:
     rule(f"broadcast_{_op}")(_along_axes(_op))
 rule("broadcast_max")(_along_axes("maximum"))
 rule("broadcast_min")(_along_axes("minimum"))

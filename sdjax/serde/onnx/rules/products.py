@@ -143,3 +143,9 @@ def rotary_embedding(
     turned = b.stack([first * cos - second * sin, first * sin + second * cos], -1 if interleaved else -2)
     turned = b.reshape(turned, [*b.sizes(x)[:-1], size])
     return turned if rotary_size is None else b.concat([turned, b.part(x, size, END, -1)], -1)
+
+
+@rule()
+def low_rank_update(b: Idioms, weights: Wire, left: Wire, right: Wire, scale: float) -> Wire:
+    """For factors that are fed. Stored ones are merged into the weights."""
+    return weights + b.reshape(mmul(b, left, right) * scale, b.shape(weights))

@@ -1,0 +1,67 @@
+"""The list of a graph's stored tensors that `SameDiff.weights` gives."""
+
+import math
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from sdjax.ir.dtypes import DType
+from sdjax.ir.errors import printable
+from sdjax.ir.graph import Graph, Value, VariableType
+from sdjax.ir.origin import ForeignNode
+from sdjax.passes.adapters import adapters_of
+from sdjax.passes.paths import paths_of
+from sdjax.passes.weights import find_weights
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A stored tensor, and whether `fit` changes it.
+
+    Attributes:
+        role: "weight", "adapter" (a LoRA factor), or "fixed" for what its use shows not to be learned, such as a
+            mask, a statistic or a table of integers.
+        paths: The names of the imported nodes that use it.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: DType
+    trainable: bool
+    role: str
+    paths: tuple[str, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class WeightList(list[Weight]):
+    """A list that prints as a table."""
+
+    def __repr__(self) -> str:
+        rows = [("name", "shape", "dtype", "trainable", "role", "used by")]
+        for each in self:
+            more = f" and {len(each.paths) - 1} more" if len(each.paths) > 1 else ""
+            cells = each.name, each.shape, each.dtype, "yes" if each.trainable else "no", each.role
+            rows.append((*(printable(str(cell)) for cell in cells), printable("".join(each.paths[:1])) + more))  # type: ignore[arg-type]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        trained, total = sum(each.size for each in self if each.trainable), sum(each.size for each in self)
+        return "\n".join([*lines, f"{len(self)} tensors with {total:,} numbers, of which {trained:,} are trainable"])
+
+
+def roles_of(graph: Graph, values: Collection[Value]) -> dict[Value, str]:
+    adapters = adapters_of(graph)
+    factors = {value for node in adapters.values() for value in node.inputs[1:]}
+    constants = [value for value in values if value.kind is not VariableType.VARIABLE]
+    literals = {value for value in constants if isinstance(value.origin, ForeignNode) and value.origin.index >= 0}
+    fixed = set(constants) - set(find_weights(graph, constants, literals)) - adapters.keys()
+    return {value: "adapter" if value in factors else "fixed" if value in fixed else "weight" for value in values}
+
+
+def list_weights(graph: Graph, values: Iterable[Value]) -> WeightList:
+    paths, found = paths_of(graph), WeightList()
+    for value, role in roles_of(graph, list(values)).items():
+        array, trainable = graph.arrays[value], value.kind is VariableType.VARIABLE
+        found.append(Weight(value.name, array.shape, array.dtype, trainable, role, tuple(paths[value])))
+    return found
