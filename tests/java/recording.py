@@ -25,10 +25,15 @@ def cotangent(like):
 
 
 def gradients_in_java(sd, outputs, feeds):
+    """Java differentiates only for the sake of a variable, so the float feeds become variables."""
     terms = [sd.getVariable(k).mul(sd.constant(cotangent(v))).sum([]) for k, v in outputs.items() if v.dtype.kind == "f"]
     wrt = [name for name, array in feeds.items() if array.dtype.kind == "f"]
     if not terms or not wrt:
         return {}
+    for name in wrt:
+        sd.associateArrayWithVariable(feeds[name], name)
+        sd.convertToVariable(sd.getVariable(name))
+    feeds = {name: array for name, array in feeds.items() if name not in wrt}
     sd.setLossVariables([functools.reduce(lambda a, b: a.add(b), terms).name()])
     return {name: array for name, array in sd.calculateGradients(feeds, wrt).items() if array is not None}
 
@@ -42,8 +47,13 @@ def record(java, call):
         sd = call.in_java(java)[0]  # a run changes some ops' arguments
         found = {"feeds": feeds, "outputs": outputs, "file": np.frombuffer(sd.asFlatBuffers(True), np.uint8)}
         found["gradients"] = {} if call.random else gradients_in_java(sd, outputs, feeds)
+        if found["gradients"]:
+            backward = sd.getFunction("grad")
+            found["backward_ops"] = sorted({op.opName() for op in backward.ops()})
+            found["backward_names"] = {name: backward.getVariable(name).getGradient().name() for name in found["gradients"]}
+            found["backward_file"] = np.frombuffer(backward.asFlatBuffers(False), np.uint8)
     except JavaError as error:
-        return found | {"gradients": {}} if found else {"error": str(error).strip().splitlines()[0][:300]}
+        return {"gradients": {}} | found if found else {"error": str(error).strip().splitlines()[0][:300]}
     return found
 
 
@@ -61,7 +71,11 @@ def recorded():
 
 def store(records):
     """One line of JSON and then the arrays, compressed together, since the files have most of their bytes in common."""
-    data = io.BytesIO()
+    data, seen = io.BytesIO(), set()
+    for found in records.values():  # a gradient graph is kept only for the sake of a new op
+        if seen >= (ops := set(found.get("backward_ops", ()))):
+            found.pop("backward_file", None)
+        seen |= ops
 
     def place(array):
         at = data.tell()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -86,6 +87,15 @@ class FlatGraph:
     losses: list[str] = field(default_factory=list)
     config: str | None = None  # JSON
     updater_state: dict[str, dict[str, HostArray]] = field(default_factory=dict)  # by variable, then by slot
+
+    @functools.cached_property
+    def readers(self) -> dict[str, list[FlatNode]]:
+        """The nodes that read each variable."""
+        found: dict[str, list[FlatNode]] = {}
+        for node in self.nodes:
+            for name in node.inputs:
+                found.setdefault(name, []).append(node)
+        return found
 
 
 def parse(buffer: Buffer, budget: Budget, *, updater_state: bool = True) -> FlatGraph:

@@ -86,5 +86,5 @@ def log_entropy(x: Float, axis: Static[Axes] = None, *, keepdims: bool = False) 
 
 @op("math", "op.shannonentropy")
 def shannon_entropy(x: Float, axis: Static[Axes] = None, *, keepdims: bool = False) -> Array:
-    """-sum(x^2 ln x^2), as in wavelet analysis. The entropy of probabilities in bits is `entropy(x, base=2)`."""
-    return entropy(xp.square(widened(x)), axis, keepdims=keepdims).astype(x.dtype)
+    """-sum(x log2 x): the `entropy` of probabilities in bits."""
+    return entropy(x, axis, keepdims=keepdims, base=2)

@@ -44,20 +44,20 @@ def branch_in_loop(java, sd, x):
 
 def nested_loops(java, sd, x):
     def outer(sd, v):
-        inner = sd.whileLoop(v, lambda sd, w: w[0].gt(0.0), lambda sd, w: [w[0].sub(1.0), w[1].add(1.0)])
+        inner = sd.whileLoop([v[0].add(0.0), v[1].add(0.0)], lambda sd, w: w[0].gt(0.0), lambda sd, w: [w[0].sub(1.0), w[1].add(1.0)])
         return [v[0].add(1.0), inner[1].mul(2.0)]
 
     return sd.whileLoop([count(sd), x], lambda sd, v: v[0].lt(3.0), outer)[1]
 
 
 def loop_in_branch(java, sd, x, limit):
-    return sd.ifCond(lambda sd: limit.gt(0.0), lambda sd: loop(java, sd, x, x)[1], lambda sd: x.neg())
+    return sd.ifCond(lambda sd: limit.gt(0.0), lambda sd: loop(java, sd, x.neg(), x.mul(0.5))[1], lambda sd: x.neg())
 
 
 def written(sd, x, y):
     items = sd.tensorArray("FLOAT")
-    first = items.write(items.getVar(), 0, x)
-    return items, items.write(first, 1, y)
+    first = items.write(items.getVar(), 0, x.neg())  # Java cannot write a placeholder itself
+    return items, items.write(first, 1, y.neg())
 
 
 def array_stack(java, sd, x, y):
@@ -91,12 +91,12 @@ def array_size(java, sd, x, y):
 
 def array_unstack(java, sd, x):
     items = sd.tensorArray("FLOAT")
-    return items.stack(items.unstack(items.getVar(), x))
+    return items.stack(items.unstack(items.getVar(), x.neg()))
 
 
 def array_scatter(java, sd, x):
     items = sd.tensorArray("FLOAT")
-    return items.stack(items.scatter(items.getVar(), x, [0, 1]))
+    return items.stack(items.scatter(items.getVar(), x.neg(), [1, 0]))
 
 
 def indexed(java, sd, x):

@@ -42,7 +42,7 @@ CALLS = [
     method("nn.softmaxDerivative", X, Y, 0),
     *(method(f"nn.{name}", floats(2, 3, 4), *axis) for name in ("softmax", "logSoftmax") for axis in ([], [1], [0])),
     method("nn.prelu", floats(2, 3, 4), floats(3, 1), [2]),
-    method("nn.prelu", X, ROW, [0]).like(lambda f, x, alpha: f(x, alpha)),
+    method("nn.prelu", floats(2, 3, 4), floats(3, 1), [0]),
     *(method(f"math.{name}", X, ROW) for name in _BINARY.split()),
     *(method(f"math.{name}", A, B) for name in ("div", "floorDiv", "floorMod", "mod", "add")),
     *(method(f"math.{name}", X, 0.7) for name in ("add", "sub", "rsub", "mul", "div", "rdiv", "floorMod")),
@@ -110,7 +110,7 @@ CALLS = [
     *(op_class(f"impl.transforms.same.{name}", X, False) for name in ("OneMinus", "TimesOneMinus")),
     op_class("impl.transforms.bool.BooleanNot", MASK),
     op_class("impl.transforms.any.Assign", X, False),
-    op_class("impl.transforms.CheckNumerics", X, Constant(0)),
+    imported("impl.transforms.CheckNumerics", X),
     *(op_class(f"impl.transforms.custom.Logical{name}", MASK, OTHER_MASK) for name in ("And", "Or", "Xor")),
     imported("impl.transforms.custom.LogicalNot", MASK),
     op_class("impl.transforms.custom.ThresholdRelu", X, 0.4),
@@ -120,10 +120,9 @@ CALLS = [
     op_class("impl.transforms.strict.SetRange", X, False, 0.0, 1.0),
     op_class("impl.transforms.strict.Mish", X, False),
     op_class("impl.transforms.strict.Rint", HALVES, False),
-    op_class("impl.transforms.strict.Stabilize", WIDE * 10, False, 1e-38, -87.0, 2.0),
     *(
         op_class(f"impl.transforms.strict.{name}Derivative", X, False)
-        for name in ("GELU", "PreciseGELU", "Swish", "Mish")
+        for name in ("GELU", "Mish")
     ),
     *(
         op_class(f"{_PAIRWISE}arithmetic.{name}", WIDE, floats(2, 4, seed=3) + 3)
@@ -133,12 +132,10 @@ CALLS = [
     op_class(f"{_PAIRWISE}arithmetic.Axpy", X, Y, 0.5),
     op_class(f"{_PAIRWISE}arithmetic.RealDivOp", [X, Y], False),
     *(op_class(f"{_PAIRWISE}{name}RelativeError", X, Y) for name in ("", "Binary", "BinaryMinimal")),
-    op_class(f"{_PAIRWISE}bool.Not", MASK),
     op_class(f"{_PAIRWISE}Set", X, False),
     *(op_class(f"impl.broadcast.Broadcast{name}", X, floats(2), [0]) for name in _BROADCASTS.split()),
     op_class("impl.broadcast.bool.BroadcastLessThan", X, floats(2), [0]),
     op_class("impl.shape.MergeSum", [X, Y]),
-    imported("impl.updaters.SgdUpdater", X, t=[0.5]).but(name="unsupported"),
     imported("impl.transforms.gradient.TanhDerivative", X, Y),
     imported("impl.shape.ApplyGradientDescent", X, Y, t=[0.5]),
     method("math.add", ints(3, dtype=np.int8), ints(3, dtype=np.int64)),

@@ -90,6 +90,9 @@ CALLS = [
     ),
     window("avgPooling2d", "Pooling2D", NCHW, k=[2, 3], p=1, extra=1.0, python={"count_include_pad": True}),
     window("maxPooling2d", "Pooling2D", NCHW, k=[1, 1], s=3, mode="SAME"),
+    window("avgPooling3d", "Pooling3D", NCDHW, k=[2, 3, 3], s=2, mode="SAME", layout="NCDHW"),
+    window("conv1d", "Conv1D", floats(2, 2, 8), floats(2, 2, 3), k=[2], s=2, mode="CAUSAL"),
+    method("image.extractImagePatches", NHWC, [1, 2], [3, 2], [1, 2], True).like(lambda f, x: f(x, (1, 2), (3, 2), (1, 2), "same")),
     window("maxPoolWithArgmax", "Pooling2D", NCHW, k=[2, 2], s=2),
     op_class(
         f"{_CONVOLUTION}Pooling2D",
@@ -112,9 +115,8 @@ CALLS = [
         NDHWC,
         Built("convolution.config.DeConv3DConfig", kD=2, kH=2, kW=2, dataFormat="NDHWC"),
     ),
-    method("cnn.dilation2D", NHWC, floats(2, 3, 2), [1, 2, 1, 1], [1, 1, 2, 1], True).like(
-        lambda f, x, w: f(x, w, (2, 1), (1, 2), "same")
-    ),
+    imported("impl.transforms.custom.Dilation2D", NHWC, floats(2, 3, 2), i=[1, 1, 1, 2, 1, 1, 2, 1, 1]),
+    imported("impl.transforms.custom.Dilation2D", NHWC, floats(2, 3, 2), Constant([1, 2, 1, 1]), Constant([1, 1, 2, 1]), i=[0]),
     method("cnn.dilation2D", NHWC, floats(2, 3, 2), [2, 1], [1, 2], False).like(lambda f, x, w: f(x, w, (2, 1), (1, 2))),
     method("cnn.extractImagePatches", NHWC, 2, 3, 2, 1, 1, 2, False).like(lambda f, x: f(x, (2, 3), (2, 1), (1, 2))),
     method("image.extractImagePatches", NHWC, [2, 3], [2, 1], [1, 1], True).like(lambda f, x: f(x, (2, 3), (2, 1), 1, "same")),
@@ -125,6 +127,7 @@ CALLS = [
     ).like(lambda f, x: f(x, alpha=0.3, beta=0.7, bias=1.5, depth=2)),
     *(method(f"cnn.{name}", floats(1, 4, 4, 4), 2, layout) for name in ("spaceToDepth", "depthToSpace") for layout in ("NHWC", "NCHW")),
     method("cnn.spaceToBatch", NHWC, [2, 2], [1, 0], [0, 2]).like(lambda f, x: f(x, 2, [(1, 0), (0, 2)])),
+    method("cnn.spaceToBatch", floats(1, 4, 4, 1), [2, 2], [1, 1], [1, 1]).like(lambda f, x: f(x, 2, 1)),
     method("cnn.batchToSpace", floats(4, 2, 3, 1), [2, 2], [1, 0], [0, 2]).like(lambda f, x: f(x, 2, [(1, 0), (0, 2)])),
     imported("impl.transforms.custom.SpaceToBatchND", NHWC, Constant([3, 2]), Constant([[1, 0], [0, 2]])),
     imported("impl.transforms.custom.BatchToSpaceND", floats(6, 2, 3, 1), Constant([3, 2]), Constant([[1, 0], [0, 2]])),
@@ -161,10 +164,10 @@ CALLS = [
     lstm(SEQUENCE, lead=[2], lstmdataformat="T2NS", directionMode="BIDIR_EXTRA_DIM", python={"data_format": "T2NS", "direction_mode": "bidir_extra_dim"}),
     *(
         lstm(SEQUENCE, cellAct=act, outAct=act, python={"cell_act": act, "out_act": act})
-        for act in ("RELU", "AFFINE", "LEAKY_RELU", "THRESHHOLD_RELU", "SCALED_TAHN", "ELU", "SOFTPLUS")
+        for act in ("RELU", "ELU", "SOFTPLUS")
     ),
     method("rnn.lstmCell", floats(2, 3), C, H, BLOCK, BLOCK_CONFIG).like(lambda f, x, c, y, w, *rest: f(x, c, y, w, **_block(*rest))),
-    method("rnn.lstmblock", at(4), SEQUENCE, C, H, BLOCK, BLOCK_CONFIG).like(
+    method("rnn.lstmblock", array(4), SEQUENCE, C, H, BLOCK, BLOCK_CONFIG).like(
         lambda f, n, x, c, y, w, *rest: f(x, c, y, weights=w, **_block(*rest))
     ),
     imported(

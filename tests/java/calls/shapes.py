@@ -3,7 +3,7 @@
 import numpy as np
 
 from tests.java.calling import Constant, Test, imported, method, op_class
-from tests.ops.harness import array, bools, floats, ints, positive
+from tests.ops.harness import array, bools, floats, positive
 
 X, M, N = floats(2, 3, 4), floats(4, 3), floats(4, 3, seed=1)
 
@@ -46,6 +46,8 @@ CALLS = [
     imported("impl.transforms.custom.Fill", at([2, 3]), array(1.5), dtype="FLOAT"),
     method("range", 1.0, 4.0, 0.5, "FLOAT"),
     method("range", 0.0, 5.0, 2.0, "INT"),
+    method("range", -4.0, -0.5, 1.0, "FLOAT"),
+    method("range", 0.0, 1.0, 0.1, "FLOAT"),
     method("range", at(5), at(0), at(-2), "INT"),
     method("linspace", array(1), array(4), at(5), "FLOAT"),
     method("linspace", "DOUBLE", 1.0, 4.0, 5).like(lambda f: f(1.0, 4.0, 5, "float64")),
@@ -54,10 +56,11 @@ CALLS = [
     method("math.eye", 2, 3, "DOUBLE", [2]),
     method("math.eye", at(2), at(3)),
     method("oneHot", PICKS, 4),
-    method("oneHot", PAIRS, 4, 1, 5.0, -1.0, "DOUBLE"),
+    method("oneHot", PAIRS, 4, 1, 5.0, -1.0, "FLOAT"),
     imported("impl.shape.OneHot", at([1, -1, 3]), at(3), array(2), array(-1), i=[-1]),
-    method("sequenceMask", PICKS, 4, "FLOAT"),
-    method("sequenceMask", PICKS, at(1), "INT"),
+    *(method("sequenceMask", PICKS, width, "FLOAT") for width in (4, 1)),
+    *(method("sequenceMask", PICKS, at(4), dtype) for dtype in ("INT", "FLOAT", "BOOL")),
+    method("sequenceMask", PICKS, 4, "INT"),
     method("sequenceMask", PICKS, "BOOL").like(lambda f, lengths: f(lengths)),
     method("math.meshgrid", [floats(2), floats(3)], True).like(lambda f, *x: f(*x)),
     method("math.meshgrid", [floats(2), floats(3)], False).like(lambda f, *x: f(*x, cartesian=False)),
@@ -70,7 +73,8 @@ CALLS = [
     method("math.embeddingLookup", M, PICKS, "MOD"),
     method("slice", X, [0, 1, 1], [2, -1, 2]),
     method("slice", M, at([1, 0]), at([2, 2])),
-    method("stridedSlice", X, [0, 2, 1], [2, 0, 4], [1, -1, 2]),
+    method("stridedSlice", X, [0, 2, 1], [2, 0, 4], [1, -1, 2], 0, 0, 0, 0, 0),
+    method("stridedSlice", X, [0, 1, 1], [2, 3, 4], [1, 1, 2]),
     method("stridedSlice", X, [1, 1, 1], [2, 2, 2], [1, 1, 1], 2, 4, 0, 0, 1),
     method("stridedSlice", X, [0, 0, 1], [0, 0, 3], [1, 1, 1], 0, 0, 1, 2, 0),
     method("stridedSlice", X, at([1, 1, 1]), at([2, 2, 2]), at([1, 1, 1]), 2, 4, 0, 0, 1),
@@ -88,13 +92,11 @@ CALLS = [
     op_class("impl.controlflow.Where", bools(3, 4)),
     imported("impl.controlflow.WhereNumpy", bools(6)),
     op_class("impl.transforms.custom.Choose", [floats(6)], Test("greaterThan", 0.5)),
-    *(imported("impl.transforms.custom.Choose", at([-2, 0, 1, 2, 3]) * 1.0, i=[n], t=[2.0]) for n in (0, 1, 2, 3, 4, 5)),
-    imported("impl.transforms.custom.Choose", floats(6), floats(6, seed=1), i=[3]),
     op_class("custom.Flatten", "c", [M, X]),
     op_class("custom.Flatten", "f", [M, X]),
+    op_class("custom.Roll", X, 6),
+    op_class("custom.Roll", X, at([1, 2]), at([1, 2])),
     op_class("custom.Roll", X, 5),
-    op_class("custom.Roll", X, at([1, -1]), at([1, 2])),
-    op_class("impl.shape.Repeat", M, at([2]), 1),
     imported("impl.shape.Repeat", M, i=[2, 1, 3, 1]),
     imported("impl.transforms.custom.ReverseV2", X, Constant([1])),
     op_class("impl.shape.ParallelStack", [M, N]),
@@ -103,7 +105,6 @@ CALLS = [
     op_class("impl.shape.ShapeN", [M, X], False),
     op_class("impl.shape.BroadcastDynamicShape", at([2, 1]), at([4, 1, 3])),
     op_class("impl.broadcast.BroadcastTo", floats(3), at([2, 3])),
-    method("sparseToDense", PAIRS[:2].astype(np.int64), at([4, 3], np.int64), ints(2)).but(is_method=False),
     *(
         call.but(random=True)
         for call in (

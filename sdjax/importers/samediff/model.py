@@ -1,0 +1,187 @@
+"""Turning a SameDiff file into a graph."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, cast
+
+from sdjax.importers.dataflow import Flow, FlowNode, outermost, structure
+from sdjax.importers.dataflow.nodes import Kind, Ref
+from sdjax.importers.dataflow.state import checks_of
+from sdjax.importers.dataflow.trimming import live_values, stage_branches, trimmed
+from sdjax.importers.limits import Budget, Limits
+from sdjax.importers.samediff.flat import Family, FlatGraph, FlatNode, FlatVariable, parse
+from sdjax.importers.samediff.reading import RULES, Reading
+from sdjax.importers.samediff.result_dtypes import gives
+from sdjax.importers.samediff.rules import backward
+from sdjax.importers.samediff.sniffing import refuse_containers
+from sdjax.importers.samediff.table import ALIASES, entry_for
+from sdjax.importers.samediff.training import read_training
+from sdjax.importers.source import ModelSource
+from sdjax.ir.dtypes import is_float
+from sdjax.ir.errors import ModelFileError, SdjaxError, UnknownNameError, UnsupportedError, did_you_mean, listing, printable
+from sdjax.ir.flatbuffer import Buffer
+from sdjax.ir.graph import Graph, Value, VariableType
+from sdjax.ir.origin import ForeignNode
+from sdjax.ir.stored import StoredModel
+from sdjax.ir.types import TensorType
+from sdjax.ops.builder import Builder
+
+FORMAT = "SameDiff"
+_KINDS = {name: name for name in ("switch", "merge", "enter", "exit", "next_iteration", "identity")}
+_KINDS["loop_cond"] = "loop_condition"
+
+
+def read_model(
+    source: ModelSource,
+    outputs: Sequence[str] | None = None,
+    *,
+    load_updater_state: bool = True,
+    load_training_config: bool = True,
+    check_shapes: bool = False,
+    limits: Limits | None = None,
+) -> StoredModel:
+    refuse_containers(source)
+    budget = Budget(limits, source.label, len(source.data))
+    flat = parse(Buffer(source.data, source.label), budget, updater_state=load_updater_state)
+    if not flat.variables:
+        raise ModelFileError(f"{source.label} holds no SameDiff graph.")
+    graph = _Importer(flat, budget, check_shapes).graph(outputs)
+    trains = load_training_config and outputs is None
+    return StoredModel(graph, training=read_training(flat, graph, source.label) if trains else None)
+
+
+def _live_nodes(flat: FlatGraph) -> list[FlatNode]:
+    """Java's `whileLoop` leaves a counter behind, which is a merge with itself and can never run."""
+    dead = {name for node in flat.nodes if node.op == "merge" for name in node.outputs if name in node.inputs}
+    idle = {name for node in flat.nodes if node.op == "merge" and dead.intersection(node.outputs) for name in node.inputs}
+    nodes = [replace(node, op=ALIASES.get(node.op, node.op)) for node in flat.nodes if dead.isdisjoint(node.inputs)]
+    for name in idle.difference(name for node in nodes for name in node.inputs):
+        del flat.variables[name]
+    return nodes
+
+
+class _Importer:
+    def __init__(self, flat: FlatGraph, budget: Budget, check_shapes: bool) -> None:
+        self.flat, self.budget, self.check_shapes = flat, budget, check_shapes
+        self.nodes = flat.nodes = _live_nodes(flat)
+        self.builder = Builder(Graph())
+        self.builder.graph.reserved = set(flat.variables)
+        self.flow = Flow(self.builder, budget)
+        self.refs: dict[str, Ref] = {}
+        self.unsupported: dict[str, list[str]] = defaultdict(list)
+
+    def graph(self, outputs: Sequence[str] | None) -> Graph:
+        sources = {v.name: self.source(v) for v in self.flat.variables.values() if v.kind is not VariableType.ARRAY}
+        nodes = list(self.flow_nodes(sources))
+        given = {f"${name}": [value] for name, value in sources.items()}
+        if outputs is None:
+            outer = outermost([*nodes, *(FlowNode(key, "op", (), value.origin) for key, (value,) in given.items())])
+            names = [name for name, (key, _) in self.refs.items() if key in outer]
+        else:
+            names = list(outputs)
+        for name in set(names) - self.refs.keys():
+            raise UnknownNameError(f"the model has no tensor named {name!r}.{did_you_mean(name, self.refs)}")
+        block = structure(nodes, [self.refs[name] for name in names], given=given, budget=self.budget)
+        tensors = self.flow.run(block, self.emit, given, self.finish)
+        if self.unsupported:
+            lines = "".join(f"\n  {what}: {listing(where, 3)}" for what, where in self.unsupported.items())
+            raise UnsupportedError(f"{self.budget.label} has ops that sdjax cannot read:{lines}")
+        graph = self.builder.graph
+        roots = [value for name in names if isinstance(value := tensors[self.refs[name]], Value)]
+        graph.outputs = [] if outputs is None else roots
+        graph = trimmed(graph, live_values(graph, [*roots, *(sources.values() if outputs is None else ())]))
+        stage_branches(graph)
+        graph.losses = list(dict.fromkeys(value for name in self.flat.losses if (value := graph.get(name))))
+        return graph
+
+    def source(self, variable: FlatVariable) -> Value:
+        name, kind, origin = variable.name, variable.kind, ForeignNode(FORMAT, variable.kind, variable.name)
+        if kind is VariableType.PLACEHOLDER:
+            # Java does not hold feeds to these sizes, and real models declare wrong ones. They are kept as names.
+            sizes = [size if size >= 0 else None for size in variable.shape]
+            shape = tuple(size if self.check_shapes else None for size in sizes) or None
+            names = () if self.check_shapes else tuple(None if size is None else str(size) for size in sizes)
+            return self.builder.graph.add_value(Value(name, kind, origin, TensorType(variable.dtype, shape), axis_names=names))
+        if variable.array is None:
+            raise ModelFileError(f"{self.budget.label} has no array for the {kind} {name!r}.")
+        kind = kind if is_float(variable.dtype) else VariableType.CONSTANT
+        inline = kind is VariableType.CONSTANT and variable.array.size == 1
+        return self.builder.stored(name, kind, variable.array, origin, inline=inline)
+
+    def flow_nodes(self, sources: dict[str, Value]) -> Iterator[FlowNode]:
+        """Nodes and variables have separate names, so the keys of variables start with "$"."""
+        keys: dict[str, FlatNode] = {}
+        for position, node in enumerate(self.nodes):
+            keys[node.name if node.name not in keys and not node.name.startswith("$") else f"#{position}"] = node
+        self.refs = {name: (f"${name}", 0) for name in sources}
+        for key, node in keys.items():
+            if not node.outputs or not all(name in self.flat.variables for name in node.outputs):
+                raise ModelFileError(f"{self.budget.label} does not declare the results of the op {node.name!r}.")
+            self.refs |= {name: (key, position) for position, name in enumerate(node.outputs) if name not in sources}
+
+        def waits(names: Sequence[str]) -> tuple[str, ...]:
+            return tuple(self.refs[name][0] if name in self.refs else name for name in names if name in self.refs or name in keys)
+
+        # A stored tensor that waits for something is thereby tied to a branch or a loop.
+        tied = {name: f"$^{name}" for name in sources if waits(self.flat.variables[name].after)}
+        for name, key in tied.items():
+            after = waits(self.flat.variables[name].after)
+            yield FlowNode(key, "identity", (self.refs[name],), sources[name].origin, after)
+        for key, node in keys.items():
+            if missing := [name for name in node.inputs if name not in self.refs]:
+                raise ModelFileError(f"in {self.budget.label}, nothing computes {missing[0]!r}, which {node.name!r} reads.")
+            inputs = tuple((tied[name], 0) if name in tied else self.refs[name] for name in node.inputs)
+            kind = _KINDS.get(node.op, "op") if node.family == Family.LOGIC or node.op == "identity" else "op"
+            if kind != "op" and len(inputs) != (2 if kind in ("switch", "merge") else 1):
+                raise ModelFileError(f"in {self.budget.label}, the {node.op} {node.name!r} has {len(inputs)} inputs.")
+            after = waits([*node.after, *(name for output in node.outputs for name in self.flat.variables[output].after)])
+            after = tuple(name for name in after if name != key)
+            yield FlowNode(key, cast(Kind, kind), inputs, ForeignNode(FORMAT, node.op, node.name), after, node)
+
+    def emit(self, step: FlowNode, inputs: Sequence[Any]) -> Sequence[Any]:
+        if step.kind == "identity":
+            return inputs
+        node, variables = step.source, self.flat.variables
+        dtypes = [[variables[name].dtype for name in names] for names in (node.inputs, node.outputs)]
+        reading = Reading(replace(node, ints=list(node.ints)), list(inputs), dtypes[0], dtypes[1], self.flat, self.flow, step.origin)
+        declared = dict(zip(map(id, inputs), dtypes[0], strict=True))
+        try:
+            with self.builder.scope(node.name.strip("/") or node.op, absolute=True):
+                results = self.read(reading)
+                if len(results) < len(node.outputs):
+                    raise ValueError(f"it has {len(results)} results, not {len(node.outputs)}")
+                return [
+                    reading.call("cast", value, dtype) if isinstance(value, Value) and not gives(value, dtype, declared) else value
+                    for value, dtype in zip(results, reading.dtypes, strict=False)
+                ]
+        except UnsupportedError as error:
+            self.unsupported[f"{printable(node.op)} {error}".strip()].append(node.name)
+            return [self.builder.literal(0, step.origin) for _ in node.outputs]
+        except (SdjaxError, LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+            cause = str(error).splitlines()[0] if isinstance(error, ValueError) else "its inputs or arguments do not fit it"
+            raise ModelFileError(f"cannot read the op {node.op!r} named {node.name!r} in {self.budget.label}: {cause}") from error
+
+    def read(self, reading: Reading) -> list[Any]:
+        node = reading.node
+        if node.op in RULES or entry_for(node.op, node.family):
+            return reading.read()
+        if backward.forward_of(node.op):
+            return backward.read_backward(reading)
+        raise UnsupportedError("")
+
+    def finish(self, step: FlowNode, results: Sequence[Any]) -> Sequence[Any]:
+        """Give the results their names. An op that waits for an assertion keeps that alive."""
+        if step.source is None or step.kind not in ("op", "identity", "merge", "exit", "switch"):
+            return results
+        graph, named = self.builder.graph, list(results)
+        for position, (name, value) in enumerate(zip(step.source.outputs, results, strict=False)):
+            if not isinstance(value, Value) or graph.get(name) is not None:
+                continue
+            checks = [each for each in checks_of(self.flow.state) if each is not value] if step.after else []
+            if self.builder.bodies and step.kind != "op" and not checks:
+                continue
+            if checks or value.node is None or value.name in self.flat.variables or value.body is not self.builder.body:
+                named[position] = value = self.flow.after(value, checks, step.origin)
+            graph.rename(value, name)
+        return named
