@@ -33,20 +33,18 @@ def _if_cond(b: Idioms, node: Node, inputs: _Inputs, region: _Region) -> Sequenc
 
 
 def _while_loop(b: Idioms, node: Node, inputs: _Inputs, region: _Region) -> Sequence[Wire]:
-    """ONNX tests after a step, so the condition is written twice. `max_iterations` only bounds gradients."""
+    """ONNX tests after a step, so the condition is written twice. Its bounds serve only gradients."""
 
     def going(state: Sequence[Wire]) -> Wire:
         return b.scalar(region(node.regions[0], state)[0])
 
     def advance(turn: Wire, _: Wire, *state: Wire) -> list[Wire]:
         following = region(node.regions[1], state)
-        return [going(following), *following]
+        return [going(following[: len(state)]), *following]
 
     first = going(inputs["init"])
     body = b.subgraph([*b.loop_controls(), *map(b.like, inputs["init"])], advance)
-    results = [b.like(wire) for wire in inputs["init"]]
-    b.nest("Loop", [None, first, *inputs["init"]], results, body=body)
-    return results
+    return b.repeat(None, first, inputs["init"], body)
 
 
 def _scan(b: Idioms, node: Node, inputs: _Inputs, region: _Region) -> Sequence[Wire]:
@@ -62,6 +60,6 @@ def _scan(b: Idioms, node: Node, inputs: _Inputs, region: _Region) -> Sequence[W
 
 _WRITERS = {
     IF: (_if_cond, ["predicate"], ["staged"]),
-    WHILE: (_while_loop, ["init"], ["max_iterations"]),
+    WHILE: (_while_loop, ["init", "bound"], ["max_iterations"]),
     SCAN: (_scan, ["init", "xs", "length"], ["length", "reverse"]),
 }

@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 
 from sdjax.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, kind_of
-from sdjax.ir.errors import UnsupportedError
 from sdjax.serde.onnx.net import Net
-from sdjax.serde.onnx.wires import Extent, Operand, Wire
+from sdjax.serde.onnx.wires import Body, Extent, Operand, Wire
 
 END = 2**63 - 1  # as a slice's bound
 
@@ -185,8 +184,7 @@ class Idioms(Net):
     def reduce(self, kind: str, x: Wire, axes: Wire | Sequence[int] | None = None, keepdims: bool = False) -> Wire:
         if isinstance(axes, Wire):
             axes = self.vector(axes)
-            if f"Reduce{kind}" != "ReduceSum" and self.opset < 18:
-                raise UnsupportedError("with computed axes before opset 18; save with opset=18")
+            self.require_opset(13 if kind == "Sum" else 18)
             return self(f"Reduce{kind}", x, axes=axes, keepdims=int(keepdims), noop_with_empty_axes=1)
         if (axes is not None and not axes) or x.shape == ():
             return x
@@ -225,11 +223,16 @@ class Idioms(Net):
             return [going, *step(count - 1 - turn if reverse else turn, *variables)]
 
         body = self.subgraph([*self.loop_controls(), *map(self.like, state)], advance)
+        results = self.repeat(self.constant(count), self.constant(True), state, body)
+        return [self.flip(x, [0]) if reverse and at >= len(state) else x for at, x in enumerate(results)]
+
+    def repeat(self, count: Wire | None, going: Wire, state: Sequence[Wire], body: Body) -> list[Wire]:
+        """The results of a Loop."""
         rows = body.outputs[1 + len(state) :]
         stacked = [Wire(self, row.hint, row.dtype, None if row.shape is None else (None, *row.shape)) for row in rows]
-        final = [self.like(x) for x in body.outputs[1 : 1 + len(state)]]
-        self.nest("Loop", [self.constant(count), self.constant(True), *state], final + stacked, body=body)
-        return final + [self.flip(x, [0]) if reverse else x for x in stacked]
+        results = [*map(self.like, state), *stacked]
+        self.nest("Loop", [count, going, *state], results, body=body)
+        return results
 
     def loop_controls(self) -> list[Wire]:
         """The first two inputs of a loop's body."""

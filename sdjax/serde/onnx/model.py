@@ -37,8 +37,7 @@ def build_model(model: StoredModel, outputs: Any, opset: Any) -> tuple[onnx.Mode
     else:
         wanted = named_outputs(graph, outputs)
     # Before IR version 4, every initializer is listed as an input, and none is meant to be fed.
-    listed = {info.name for info in declared.input if source.model.ir_version >= 4}
-    optional = {value for value in graph.arrays if value.stored and _name_in_file(value) in listed}
+    optional = {value for value in graph.arrays if value.stored and value.feed_type and source.model.ir_version >= 4}
     walk = Walk(graph, source, _opset(opset, source), optional)
     body = walk.net.body
     for name, wire in zip(wanted, walk.run(list(wanted.values())), strict=True):

@@ -78,6 +78,11 @@ class Net:
         outputs = zip(type_variables(schema.outputs, count), results, strict=True)
         return [result.to(dtypes[variable]) if variable in dtypes else result for variable, result in outputs]
 
+    def require_opset(self, least: int) -> None:
+        """For what a schema does not show, such as the values that an attribute may have."""
+        if self.opset < least:
+            raise UnsupportedError(f"before opset {least}; save with opset={least}")
+
     def constant(self, data: Any, dtype: Any = None) -> Wire:
         """A wire as it is, or data as a constant: by default int64, or float32 for Python floats."""
         if isinstance(data, Wire):
@@ -126,8 +131,8 @@ class Net:
 
     def nest(self, op_type: str, inputs: Sequence[Wire | None], outputs: Sequence[Wire], **bodies: Body) -> None:
         """Add a branch or a loop."""
-        if self.opset < 13 and any(wire.is_list for wire in outputs):
-            raise UnsupportedError("with a tensor array before opset 13; save with opset=14")
+        if any(wire.is_list for wire in outputs):
+            self.require_opset(14)
         self.body.steps.append(Step(onnx.NodeProto(op_type=op_type), inputs, outputs, bodies))
 
     def _attribute(self, op_type: str, name: str, named: dict[str, Any]) -> Any:

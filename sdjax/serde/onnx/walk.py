@@ -145,6 +145,8 @@ class Walk:
         if node.op in STRUCTURAL:
             return write_structure(self.net, node, self.typed, self.region)
         wires = {value: self.typed(value) for _, value in operands_of(node)}
+        if any(self._type(value).optional or self._type(value).keys is not None for value in wires):
+            raise UnsupportedError("on an optional or a map")
         if (merged := self._merged(node)) is not None:
             return [merged]
         return self._folded(node, wires) or call_rule(self.net, node, wires, self._type)

@@ -19,7 +19,7 @@ _AS_THEY_ARE = (
 )
 
 for _op in _AS_THEY_ARE.split():
-    rule(_op)(lambda b, x, op_type=_op.capitalize(): b(op_type, x))
+    rule(_op)(lambda b, x, op=_op: b(op.capitalize(), x))
 
 rule("add")(lambda b, x, y: x + y)
 rule("sub")(lambda b, x, y: x - y)

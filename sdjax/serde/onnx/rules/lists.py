@@ -18,7 +18,9 @@ def list_new(b: Idioms, dtype: DType, size: Extent | None, element_shape: Wire |
         empty = b("SequenceEmpty", dtype=element_type(dtype))
         empty.shape = (0,)
         return empty
-    return b("SplitToSequence", b.full([b.extent(size)], 0, dtype), keepdims=0)  # stand-ins, which writes replace
+    stand_ins = b("SplitToSequence", b.full([b.extent(size)], 0, dtype), keepdims=0)
+    # An element of another rank comes and goes, or ONNX's inference would take all later ones to be scalars too.
+    return b("SequenceErase", b("SequenceInsert", stand_ins, b.constant([0], dtype)))
 
 
 @rule()
@@ -61,3 +63,31 @@ def list_gather(b: Idioms, array: Wire, indices: Wire) -> Wire:
     return (
         rows if indices.rank == 1 else b.reshape(rows, b.vector([b.shape(indices), b.part(b.shape(rows), 1, END, 0)]))
     )
+
+
+rule("sequence_empty")(lambda b, dtype: b("SequenceEmpty", dtype=element_type(dtype)))
+rule("sequence_of")(lambda b, items: b("SequenceConstruct", *items))
+rule("sequence_length")(lambda b, sequence, others: b("SequenceLength", sequence))
+rule("sequence_join")(
+    lambda b, sequence, axis, new_axis: b("ConcatFromSequence", sequence, axis=axis, new_axis=int(new_axis))
+)
+
+
+@rule()
+def sequence_insert(b: Idioms, sequence: Wire, x: Wire, position: Extent | None) -> Wire:
+    return b("SequenceInsert", sequence, x, position and b.extent(position))
+
+
+@rule()
+def sequence_erase(b: Idioms, sequence: Wire, position: Extent) -> Wire:
+    return b("SequenceErase", sequence, b.extent(position))
+
+
+@rule()
+def sequence_at(b: Idioms, sequence: Wire, position: Extent) -> Wire:
+    return b("SequenceAt", sequence, b.extent(position))
+
+
+@rule()
+def sequence_split(b: Idioms, x: Wire, lengths: Wire | Ints | int | None, axis: int, keepdims: bool) -> Wire:
+    return b("SplitToSequence", x, lengths, axis=axis, keepdims=int(keepdims or lengths is not None))

@@ -135,14 +135,18 @@ def rotary_embedding(
         positions = b.unsqueeze(positions, range(1, x.rank - 2))
     exponents = b.arange(size // 2).to(x.dtype) * -2 / b.number(size, x.dtype)
     angles = b.unsqueeze(positions, [-1]) * b("Pow", base, exponents)
-    cos, sin = b("Cos", angles), b("Sin", angles)
+    return rotated(b, x, b("Cos", angles), b("Sin", angles), size, interleaved)
+
+
+def rotated(b: Idioms, x: Wire, cos: Wire, sin: Wire, size: Extent, interleaved: bool) -> Wire:
+    """x with its first `size` features turned in pairs."""
     if interleaved:
         first, second = (b.slice(x, [start], [size], [-1], [2]) for start in (0, 1))
     else:
         first, second = b.part(x, 0, size // 2, -1), b.part(x, size // 2, size, -1)
     turned = b.stack([first * cos - second * sin, first * sin + second * cos], -1 if interleaved else -2)
     turned = b.reshape(turned, [*b.sizes(x)[:-1], size])
-    return turned if rotary_size is None else b.concat([turned, b.part(x, size, END, -1)], -1)
+    return turned if size == b.size(x, -1) else b.concat([turned, b.part(x, size, END, -1)], -1)
 
 
 @rule()

@@ -14,7 +14,7 @@ from sdjax.serde.onnx.registry import rule
 from sdjax.serde.onnx.wires import Extent, Wire
 
 _Activation = Callable[[Wire], Wire]
-_PLAIN = {LSTMActivations.SIGMOID: "Sigmoid", LSTMActivations.TANH: "Tanh", LSTMActivations.RELU: "Relu"}
+PLAIN = {LSTMActivations.SIGMOID: "Sigmoid", LSTMActivations.TANH: "Tanh", LSTMActivations.RELU: "Relu"}
 
 
 def _activation(b: Idioms, kind: LSTMActivations, alpha: float | None, beta: float | None) -> _Activation:
@@ -163,14 +163,14 @@ def lstm_layer(
     shape = [len(backward), b.size(x, 1), b.size(r_weights, -2)]
     kinds = gate_act, cell_act, out_act
     fixed = all(None not in (each.shape or [None]) for each in parts if each)
-    if fixed and x.dtype == FLOAT32 and not cell_clip and padding != "start" and set(kinds) <= set(_PLAIN):
+    if fixed and x.dtype == FLOAT32 and not cell_clip and padding != "start" and set(kinds) <= set(PLAIN):
         sequence, h, c = _native_lstm(
             b,
             x,
             max_ts_length,
             parts + [each and b.expand(b.wide(each), shape) for each in (c_last, y_last)],
             direction="bidirectional" if both else "reverse" if backward[0] else "forward",
-            activations=[_PLAIN[kind] for kind in kinds] * len(backward),
+            activations=[PLAIN[kind] for kind in kinds] * len(backward),
         )
     else:
         parts += [b.expand(_state(b, each, shape, x), shape) for each in (c_last, y_last)]

@@ -179,7 +179,11 @@ def _position(b: Idioms, op_type: str, x: Wire, axis: Axes, keepdims: bool, last
 
 def _index(b: Idioms, x: Wire, condition: Condition, axis: Axes, keepdims: bool, last: bool) -> Wire:
     met = match_condition(b, x, condition)
-    return b.where(b.any(met, axis, keepdims), _position(b, "ArgMax", met, axis, keepdims, last), -1)
+    rows, at, _ = _merged(b, met, axis)
+    hits = b.pad(rows, [(int(each == at), 0) for each in range(rows.rank)])  # a miss before the first, which gives -1
+    steps = b.along(b.arange(b.size(hits, at)), hits, [at])
+    found = (b.reduce("Max", b.where(hits, steps, 0), [at]) if last else b("ArgMax", hits, axis=at, keepdims=0)) - 1
+    return b.unsqueeze(found, x.axes(axis)) if keepdims else found
 
 
 @rule()
@@ -208,7 +212,8 @@ def cumprod(b: Idioms, x: Wire, axis: Axes, exclusive: bool, reverse: bool) -> W
 
 @rule()
 def top_k(b: Idioms, x: Wire, k: Extent, axis: int = -1, largest: bool = True, sorted: bool = True) -> Sequence[Wire]:
-    k = b.extent(k)
+    if (k := b.extent(k)) == 0:  # which TopK does not take
+        return b.part(x, 0, 0, axis), b.part(x, 0, 0, axis).to(INT64)
     count = {"K": b.vector(k)} if b.opset >= 10 else {"k": k}
     values, positions = b.several(2, "TopK", x, axis=x.axis(axis), largest=None if largest else 0, **count)
     if not sorted:

@@ -20,6 +20,8 @@ _Combine = Callable[[Idioms, Wire, Wire, Wire], Wire]  # from a table, a vector 
 
 def scattered(b: Idioms, table: Wire, rows: Wire, updates: Wire, reduction: str | None) -> Wire:
     """By ScatterElements, since ONNX Runtime's ScatterND races on rows that repeat."""
+    if reduction in ("max", "min"):
+        b.require_opset(18)
     positions = b.expand(b.unsqueeze(rows, range(1, table.rank)), b.shape(updates))
     return b("ScatterElements", table, positions, updates, axis=0, reduction=reduction)
 
@@ -41,7 +43,7 @@ def _divided(b: Idioms, table: Wire, rows: Wire, updates: Wire) -> Wire:
     return table / scattered(b, b.full(b.shape(table), 1, table.dtype), rows, updates, "mul")
 
 
-_COMBINATIONS: dict[str, _Combine] = {
+COMBINATIONS: dict[str, _Combine] = {
     "update": overwritten,
     "sub": lambda b, table, rows, updates: scattered(b, table, rows, -updates, "add"),
     "div": _divided,
@@ -55,7 +57,7 @@ def _scatter(b: Idioms, combine: _Combine, table: Wire, rows: Wire, updates: Wir
     return combine(b, b.wide(table), b.flat(rows.to(INT64)), b.wide(updates))
 
 
-def _by_coordinates(b: Idioms, combine: _Combine, ref: Wire, indices: Wire, updates: Wire) -> Wire:
+def by_coordinates(b: Idioms, combine: _Combine, ref: Wire, indices: Wire, updates: Wire) -> Wire:
     depth, sizes = indices.fixed(-1), b.sizes(ref)
     rows = b.full(b.sizes(indices)[:-1], 0, INT64)
     for axis, size in enumerate(sizes[:depth]):
@@ -66,17 +68,17 @@ def _by_coordinates(b: Idioms, combine: _Combine, ref: Wire, indices: Wire, upda
     )
 
 
-for _name, _combine in _COMBINATIONS.items():
+for _name, _combine in COMBINATIONS.items():
     rule(f"scatter_{_name}")(lambda b, ref, indices, updates, how=_combine: _scatter(b, how, ref, indices, updates))
 for _name in ("update", "add", "sub"):
     rule(f"scatter_nd_{_name}")(
-        lambda b, ref, indices, updates, how=_COMBINATIONS[_name]: _by_coordinates(b, how, ref, indices, updates)
+        lambda b, ref, indices, updates, how=COMBINATIONS[_name]: by_coordinates(b, how, ref, indices, updates)
     )
 
 
 @rule()
 def scatter_nd(b: Idioms, indices: Wire, updates: Wire, shape: Wire | Ints) -> Wire:
-    return _by_coordinates(b, _COMBINATIONS["add"], b.full(b.items(shape), 0, updates.dtype), indices, updates)
+    return by_coordinates(b, COMBINATIONS["add"], b.full(b.items(shape), 0, updates.dtype), indices, updates)
 
 
 def _needed(b: Idioms, ids: Wire) -> Wire:

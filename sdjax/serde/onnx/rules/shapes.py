@@ -134,7 +134,7 @@ def repeat(b: Idioms, x: Wire, repeats: Wire | Ints, axis: int | None) -> Wire:
 def reverse_sequence(b: Idioms, x: Wire, seq_lengths: Wire, seq_axis: int, batch_axis: int) -> Wire:
     order = x.axes([seq_axis, batch_axis])
     order += [axis for axis in range(x.rank) if axis not in order]
-    lengths = b.maximum(seq_lengths.to(INT64), 1)  # ONNX Runtime leaves an example of no steps unwritten
+    lengths = seq_lengths.to(INT64)
     return b.transpose(b("ReverseSequence", b.transpose(x, order), lengths), np.argsort(order).tolist())
 
 

@@ -49,17 +49,23 @@ def pads_for(b: Idioms, window: Window, sizes: Sequence[Extent]) -> Pairs:
     return [(total // 2, total - total // 2) for total in totals]
 
 
-def sliding(b: Idioms, x: Wire, window: Window, fill: float, *, pool: bool = False) -> tuple[Wire, dict[str, Any]]:
-    """The attributes for a window on x, and x, padded first where they cannot say how."""
+def sliding(
+    b: Idioms, x: Wire, window: Window, fill: float, *, pool: bool = False, lower: bool = False
+) -> tuple[Wire, dict[str, Any]]:
+    """The attributes for a window on x, and x, padded first where they cannot say how.
+
+    With `lower`, "same" padding has its odd cell at the start.
+    """
     dilated = max(window.dilation) > 1
     attributes: dict[str, Any] = {"strides": window.stride, "dilations": window.dilation if dilated else None}
     attributes["kernel_shape"] = window.kernel
     pairs = pads_for(b, window, [b.size(x, axis) for axis in range(2, 2 + len(window.kernel))])
+    pairs = [(after, before) for before, after in pairs] if lower else pairs
     pads = [pair[side] for side in (0, 1) for pair in pairs]
     if all(isinstance(n, int) and (n < k or not pool) for n, k in zip(pads, window.kernel * 2, strict=True)):
         return x, attributes | {"pads": pads}
     if window.padding is PaddingMode.SAME and not dilated and all(map(operator.ge, window.kernel, window.stride)):
-        return x, attributes | {"auto_pad": "SAME_UPPER"}
+        return x, attributes | {"auto_pad": "SAME_LOWER" if lower else "SAME_UPPER"}
     return b.pad(x, [(0, 0), (0, 0), *pairs], fill), attributes
 
 
