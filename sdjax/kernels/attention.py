@@ -154,10 +154,10 @@ def _tiling(backend: Backend, q: Array, k: Array, v: Array, backward: bool) -> T
         return Tiling(128, 128)
     # Blocks shrink as their rows grow, so that a few of them fit in a GPU's shared memory.
     row = power_of_two(max(q.shape[3], v.shape[3])) * q.dtype.itemsize
-    keys = min(max(2**14 // row, 16), 64)
+    keys = min(max((2**13 if q.dtype == FLOAT32 else 2**14) // row, 16), 64)
     queries = keys if backward or q.dtype == FLOAT32 else 2 * keys
     queries, keys = min(queries, power_of_two(q.shape[2], 16)), min(keys, power_of_two(k.shape[2], 16))
-    return Tiling(queries, keys, warps=8 if queries * row > 2**14 else 4)
+    return Tiling(queries, keys, warps=8 if queries * row > (2**13 if backward else 2**14) else 4)
 
 
 def _block(index: Any, size: int) -> Any:

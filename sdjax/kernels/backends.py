@@ -67,6 +67,20 @@ def launch(
         return pl.pallas_call(body, out_shape, interpret=backend == "interpreter", **options)(*operands)
 
 
+def launch_padded(backend: Backend, body: Callable[..., None], *operands: Any, out_shape: Any, **options: Any) -> Any:
+    """`launch`, with the operands and the list of results padded to whole blocks, as other backends do themselves."""
+
+    def pad(x: Array | None, spec: Any) -> Any:
+        if x is None or not spec.block_shape:
+            return x
+        return padded(x, *(size if isinstance(size, int) else 1 for size in spec.block_shape))
+
+    operands = tuple(map(pad, operands, options["in_specs"]))
+    wider = jax.eval_shape(lambda results: list(map(pad, results, options["out_specs"])), out_shape)
+    results = launch(backend, body, *operands, out_shape=wider, **options)
+    return [lax.slice(x, (0,) * x.ndim, wanted.shape) for x, wanted in zip(results, out_shape, strict=True)]
+
+
 def scalars(backend: Backend) -> Any:
     """The block spec of a whole operand that is read one element at a time."""
     return pl.BlockSpec(memory_space=_tpu.SMEM) if backend == "mosaic" else pl.BlockSpec()

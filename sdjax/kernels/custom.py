@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from sdjax.ir.errors import ArgumentError, GraphError, listing
-from sdjax.kernels.backends import BACKENDS, Backend, launch, on_any_platform, pl
+from sdjax.kernels.backends import BACKENDS, Backend, launch, launch_padded, on_any_platform, pl
 from sdjax.kernels.derivatives import with_rules
 
 
@@ -125,8 +125,8 @@ class PallasKernel:
         body = functools.partial(self._body, **named_by(self._body, attributes))
 
         def run(backend: Backend, *operands: Any) -> Any:
-            params = self._compiler_params.get(backend)
-            return launch(backend, body, *operands, compiler_params=params, name=self.__name__, **options)
+            settings = options | {"compiler_params": self._compiler_params.get(backend), "name": self.__name__}
+            return tuple((launch_padded if backend == "triton" else launch)(backend, body, *operands, **settings))
 
         return on_any_platform(run, *operands)
 

@@ -9,8 +9,7 @@ from sdjax.ops.choosing import Setting, chosen
 from sdjax.ops.custom import require_fitting
 
 
-def implementation(op: Op, mode: Mode, node: Node | None = None) -> Op:
+def implementation(op: Op, mode: Mode, node: Node) -> Op:
     """What runs on the device for `op`."""
-    if node is not None:
-        require_fitting(node)
+    require_fitting(node)
     return chosen(op, cast(Setting, mode.kernels))

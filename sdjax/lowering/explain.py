@@ -51,7 +51,7 @@ def platform_of(runtime: Runtime) -> str:
 def explain(
     graph: Graph, plan: Plan, fed: Mapping[Value, Any], setting: Setting, platform: str
 ) -> dict[str, ExplainedNode]:
-    """By the name of each node's first result, in the graph's order."""
+    """By the name of each node's first result, in the order in which they run."""
     if fed:
         graph = copy.copy(graph)
         graph.inferred = {value: _fed_type(value, data) for value, data in fed.items()}
@@ -62,7 +62,7 @@ def explain(
             node.op,
             *(_on_device(graph, node, setting, platform) if node in on_device else ("host", "it decides a shape")),
         )
-        for node in sorted({step.node for step in steps}, key=lambda node: node.serial)
+        for node in dict.fromkeys(step.node for step in steps)
     }
 
 

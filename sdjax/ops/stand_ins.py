@@ -18,6 +18,7 @@ from sdjax.kernels.backends import BACKENDS, Backend
 from sdjax.ops.choosing import KERNELS, Kernel
 from sdjax.ops.context import settle, widened
 from sdjax.ops.families.attention import scaled_dot_product_attention
+from sdjax.ops.families.detection import suppress_by_class
 from sdjax.ops.families.recurrent import narrowed, project, start_state
 from sdjax.ops.signature import Array, Ints
 
@@ -102,7 +103,12 @@ def _suppression(*, strict: bool) -> Callable[..., Array]:
 
 
 def _suppression_limits(backend: Backend, boxes: Array, scores: Array, limit: int, *_: Any, **__: Any) -> str | None:
-    return suppression.refusal(backend, _computed_in(boxes), len(boxes), min(limit, len(boxes)))
+    return suppression.refusal(backend, _computed_in(boxes), boxes.shape[-2], min(limit, boxes.shape[-2]))
+
+
+def _by_class(*args: Any, centred: bool, size: Ints | None) -> Array:
+    boxes, scores, limit, iou, least = args
+    return suppress_by_class(suppression.suppress, boxes, scores, limit, iou, least, centred, size)
 
 
 _stand_in("scaled_dot_product_attention", "attention", _attention, _attention_limits)
@@ -111,3 +117,4 @@ _stand_in("multi_head_dot_product_attention", "attention", _multi_head_attention
 _stand_in("sru", "sru", _sru, _sru_limits)
 _stand_in("non_max_suppression", "non_max_suppression", _suppression(strict=False), _suppression_limits)
 _stand_in("non_max_suppression_v3", "non_max_suppression", _suppression(strict=True), _suppression_limits)
+_stand_in("batched_non_max_suppression", "non_max_suppression", _by_class, _suppression_limits)
