@@ -5,6 +5,7 @@ from typing import Any
 
 from sdjax.api.overrides import read_overrides
 from sdjax.api.samediff import SameDiff
+from sdjax.importers.limits import Limits
 from sdjax.importers.source import ModelSource, read_source
 from sdjax.lowering.cache import CAPACITY
 
@@ -15,6 +16,7 @@ def import_onnx(
     outputs: str | Iterable[str] | None = None,
     data_folder: Any = None,
     overrides: Mapping[str, Callable[..., Any]] | None = None,
+    limits: Limits | None = None,
     seed: int = 0,
     device: Any = None,
     precision: Any = "highest",
@@ -27,13 +29,16 @@ def import_onnx(
         outputs: Import only what these tensors need, and make them the graph's outputs.
         data_folder: Where the model's external data is, if not beside the file.
         overrides: Functions that import some nodes, by node name or op type: see `register_importer`.
+        limits: What loading may cost, for a file that needs more than the defaults.
         seed, device, precision, max_executables: As for `SameDiff`, but products default to full precision,
             which is what the model's own runtime gives.
     """
     from sdjax.importers.onnx.model import import_model  # onnx is slow to import, and most programs need none
+    from sdjax.serde.onnx.digests import seal
 
     names = None if outputs is None else [outputs] if isinstance(outputs, str) else list(outputs)
     names = names and [getattr(name, "name", name) for name in names]
     parsed = hasattr(path, "SerializeToString") or isinstance(path, ModelSource)
-    graph = import_model(path if parsed else read_source(path), names, data_folder, read_overrides("onnx", overrides))
+    source = path if parsed else read_source(path)
+    seal(graph := import_model(source, names, data_folder, read_overrides("onnx", overrides), limits))
     return SameDiff._of(graph, seed, device, precision, max_executables)

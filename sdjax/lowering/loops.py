@@ -96,14 +96,41 @@ def _rolled_scan(frame: Frame, step: Step, xs: list[Any], length: int, reverse: 
     if any(map(is_shapeless, state)):
         state = shaped_like(state, _abstract_step(frame, step, state, xs))
 
+    # A sequence that steps only append to starts each step empty, and what it gets is stacked.
+    growing = {p: x for p, x in enumerate(state) if isinstance(x, TensorList) and not reverse and _appends(step, p)}
+    state = [TensorList(x.dtype, items=()) if p in growing else x for p, x in enumerate(state)]
+
     def advance(carry: tuple[list[Any], Report], item: tuple[list[Any], Any]) -> Any:
         results, report = trace_region(frame, step, -1, [*carry[0], *item[0]], item[1])
-        require_alike(node, carry[0], results[: len(state)], _CHANGED)
-        return (results[: len(state)], carry[1].then(report)), results[len(state) :]
+        after = [state[p] if p in growing else x for p, x in enumerate(results[: len(state)])]
+        require_alike(node, carry[0], after, _CHANGED)
+        return (after, carry[1].then(report)), (results[len(state) :], [results[p].items[0] for p in growing])
 
-    (final, report), ys = lax.scan(advance, (state, frame.blank()), (xs, jnp.arange(length)), reverse=reverse)
+    start = (state, frame.blank())
+    (final, report), (ys, appended) = lax.scan(advance, start, (xs, jnp.arange(length)), reverse=reverse)
     frame.absorb(report, first)
+    for (position, old), rows in zip(growing.items(), appended, strict=True):
+        final[position] = (
+            replace(old, items=(*old.elements(), *rows), rows=None, written=None)
+            if old.size
+            else TensorList.of_rows(rows)
+        )
     return [*final, *ys]
+
+
+def _appends(step: Step, position: int) -> bool:
+    """Whether all that a loop's body does with one of its variables is to add an element at its end."""
+    region = step.node.regions[-1]
+    nodes = {each.node for each in step.bodies[-1]}
+    value, appends = region.params[position], 0
+    while len(readers := [node for node in nodes if value in node.inputs]) == 1 and value not in region.results:
+        appends += (node := readers[0]).op == "sequence_insert"
+        if node.op != "identity" and (node.op, node.params) != ("sequence_insert", ("sequence", "x")):
+            return False
+        if node.attrs.get("position") is not None:
+            return False
+        value = node.outputs[0]
+    return appends == 1 and not readers and region.results[position] is value and region.results.count(value) == 1
 
 
 def _abstract_step(frame: Frame, step: Step, state: Sequence[Any], xs: Sequence[Any]) -> list[Any]:

@@ -57,6 +57,7 @@ class Plan:
     uncertain: frozenset[Value] = frozenset()  # what the host wants, but may have to ask the device for as it runs
     textual: bool = False  # whether it has strings or maps, and so must be driven from the host
     adaptive: bool = False  # whether tracing it may show that it must be
+    unstaged: Plan | None = None  # if it has stages: the same for the host to drive, which computes nothing twice
 
 
 def make_plan(graph: Graph, outputs: Sequence[Value], overridden: frozenset[Value] = frozenset()) -> Plan:
@@ -69,7 +70,11 @@ def make_plan(graph: Graph, outputs: Sequence[Value], overridden: frozenset[Valu
     plan = analysis.stage(graph, outputs)
     plans = [*(analysis.stage(graph, measured) for measured in analysis.levels()), plan]
     needed = dict.fromkeys(value for each in reversed(plans) for value in each.placeholders)
-    return replace(plan, stages=tuple(plans[:-1]), placeholders=tuple(needed), random=any(p.random for p in plans))
+    plan = replace(plan, stages=tuple(plans[:-1]), placeholders=tuple(needed), random=any(p.random for p in plans))
+    if not plan.stages:
+        return plan
+    analysis.late = {value for node in analysis.nodes for value in (*node.reads(), *node.outputs)} - analysis.foldable
+    return replace(plan, unstaged=analysis.stage(graph, outputs))
 
 
 class _Analysis:

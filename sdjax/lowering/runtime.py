@@ -108,6 +108,8 @@ class Runtime:
         plan, mode = self.plan(outputs, fed), self.mode(training)
         if plan.differentiates_unbounded:
             results = self.run(plan, self.inputs(plan, fed, mode), mode)
+        elif plan.unstaged:
+            results = self._drive(plan.unstaged, self._staged(plan.unstaged, fed, mode), mode)
         else:
             results = self._run_or_drive(plan, self._staged(plan, fed, mode), mode)
         return [self.result(result) for result in results]

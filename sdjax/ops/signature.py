@@ -128,8 +128,6 @@ def _reader(hint: Any) -> Callable[[Any], Any]:
     if _is_union(hint):
         others = [arg for arg in args if arg is not type(None)]
         read = _read_scalar if set(others) == {bool, int, float} else _first_of([_reader(a) for a in others])
-        if others == [Ints, int]:  # in this order, a vector of one is not a scalar
-            read = _read_ints_or_int
         return read if len(others) == len(args) else lambda value: None if value is None else read(value)
     if origin is tuple:
         read_item = _reader(args[0])
@@ -175,10 +173,6 @@ def _read_int(value: Any) -> int:
     if isinstance(number, bool) or not isinstance(number, int):
         raise TypeError(f"expected a whole number, not {value!r}")
     return number
-
-
-def _read_ints_or_int(value: Any) -> Ints | int:
-    return tuple(map(_read_int, _items(value))) if np.ndim(value) else _read_int(value)
 
 
 def _read_float(value: Any) -> float:

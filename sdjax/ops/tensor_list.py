@@ -6,6 +6,7 @@ from typing import Annotated, Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from sdjax.ir.dtypes import DType
 from sdjax.ops.problems import shape_problem
@@ -21,6 +22,10 @@ class TensorList:
     items: tuple[Array | None, ...] | None = None
     rows: Array | None = None  # None until the first write shows the elements' shape
     written: Any = None  # a boolean for each row
+
+    @staticmethod
+    def of_rows(rows: Any) -> "TensorList":
+        return TensorList(rows.dtype, rows=rows, written=np.ones(len(rows), bool))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -38,7 +43,9 @@ class TensorList:
         """Each element, or None for one that is known to be unwritten."""
         if self.items is not None:
             return self.items
-        return [None] * self.size if self.rows is None else list(self.rows)
+        if self.rows is None:
+            return [None] * self.size
+        return [self.rows[n, ...] for n in range(self.size)] if isinstance(self.rows, np.ndarray) else list(self.rows)
 
     def shaped(self, element_shape: tuple[int, ...]) -> "TensorList":
         """This list with room for its rows, if it had none."""

@@ -5,14 +5,17 @@ its attributes as keywords, with the specification's names and defaults. It retu
 """
 
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from sdjax.ir.dtypes import HostArray
+from sdjax.importers.limits import Budget
+from sdjax.importers.onnx.scopes import Subgraph
+from sdjax.ir.dtypes import DType, HostArray
 from sdjax.ir.errors import UnsupportedError
 from sdjax.ir.graph import Value, VariableType
 from sdjax.ir.origin import Origin
+from sdjax.ir.types import TensorType
 from sdjax.ops import OPS
 from sdjax.ops.builder import Builder
 from sdjax.ops.inference import type_of
@@ -54,27 +57,55 @@ def find_rule(domain: str, op_type: str, opset: int) -> Rule | None:
     return max(candidates, key=lambda each: each.since, default=None)
 
 
+@dataclass(frozen=True)
 class NodeBuilder:
     """Adds the nodes that stand for one ONNX node."""
 
-    def __init__(self, builder: Builder, origin: Origin, result_count: int) -> None:
-        self._builder, self._origin = builder, origin
-        self.result_count = result_count
+    builder: Builder
+    origin: Origin
+    result_count: int
+    opset: int  # of the node's domain
+    _tensors: Mapping[str, Value]
+    _budget: Budget
+    inline: Callable[[Subgraph, Sequence[Value]], list[Value]]  # imports a graph attribute in place, on these inputs
 
     def __call__(self, op: str, /, *args: Any, **kwargs: Any) -> Value:
         return self.several(op, *args, **kwargs)[0]
 
     def several(self, op: str, /, *args: Any, **kwargs: Any) -> Sequence[Value]:
-        return self._builder.node(OPS[op], args, kwargs, self._origin).outputs
+        return self.builder.node(OPS[op], args, kwargs, self.origin).outputs
 
     def constant(self, array: HostArray) -> Value:
-        name = self._builder.name(None, "constant")
-        return self._builder.stored(name, VariableType.CONSTANT, array, self._origin, inline=array.size == 1)
+        name = self.builder.name(None, "constant")
+        return self.builder.stored(name, VariableType.CONSTANT, array, self.origin, inline=array.size == 1)
+
+    def allocate(self, size: int) -> None:
+        """Call this before making an array of `size` bytes that the file does not hold."""
+        self._budget.allocate(size)
+
+    def named(self, name: str) -> Value:
+        """The tensor that an attribute names."""
+        if name not in self._tensors:
+            raise ValueError(f"it names {name!r}, which nothing defines")
+        return self._tensors[name]
+
+    def required(self, value: Value | None) -> Value:
+        """An input that must be there, where no op's own signature sees to that."""
+        if value is None:
+            raise ValueError("it leaves out an input that it needs")
+        return value
+
+    def type(self, value: Value) -> TensorType:
+        """What can be inferred of a value. That is slow, and its shape may be unknown or only one of several."""
+        return type_of(self.builder.graph, value)
+
+    def dtype(self, value: Value) -> DType | None:
+        return self.type(value).dtype
 
     def is_empty(self, vector: Value | Sequence[int] | None) -> bool:
         """Whether a list of axes, as an input or an attribute, is absent or has no element."""
         if not isinstance(vector, Value):
             return not vector
-        if (size := type_of(self._builder.graph, vector).size) is None:
+        if (size := self.type(vector).size) is None:
             raise UnsupportedError("with a list of axes whose length is not known")
         return size == 0

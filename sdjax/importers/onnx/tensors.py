@@ -1,22 +1,20 @@
-"""Reading ONNX's tensors and types, without trusting their declared sizes or paths."""
+"""Reading ONNX's tensors and types, without trusting their declared sizes."""
 
 import math
-import os
-import stat
-from collections.abc import Sequence
-from pathlib import Path, PureWindowsPath
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from sdjax.importers.limits import Budget
+from sdjax.importers.onnx.external import ExternalData
 from sdjax.ir.dtypes import STRING, SUPPORTED, DType, HostArray, as_strings, bit_width
 from sdjax.ir.errors import ModelFileError, UnsupportedError
 from sdjax.ir.types import MAX_RANK, TensorType
 
 _DTYPES: dict[int, DType] = {helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in SUPPORTED.values()}
-_EXTERNAL_KEYS = {"location", "offset", "length", "checksum", "basepath"}
 
 
 def read_dtype(code: int) -> DType:
@@ -26,41 +24,76 @@ def read_dtype(code: int) -> DType:
     return _DTYPES[code]
 
 
-def read_type(info: onnx.ValueInfoProto) -> tuple[TensorType, tuple[str | None, ...]]:
-    """An input's type, and the names of its axes."""
-    if (kind := info.type.WhichOneof("value")) != "tensor_type":
-        raise UnsupportedError(f"of {kind or 'no type'}")
-    declared = info.type.tensor_type
-    dims = declared.shape.dim
-    shape = tuple(dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None for dim in dims)
-    names = tuple(dim.dim_param or None for dim in dims)
-    return TensorType(read_dtype(declared.elem_type), shape if declared.HasField("shape") else None), names
+def read_type(declared: onnx.TypeProto, within: str = "") -> TensorType:
+    """The type of a tensor, a sequence, a map or an optional. A sparse tensor is taken dense."""
+    kind = declared.WhichOneof("value")
+    if kind in ("tensor_type", "sparse_tensor_type"):
+        tensor = getattr(declared, kind)
+        sizes = (d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else None for d in tensor.shape.dim)
+        return TensorType(read_dtype(tensor.elem_type), tuple(sizes) if tensor.HasField("shape") else None)
+    if kind == "optional_type" and not within:
+        return read_type(declared.optional_type.elem_type, kind)._replace(optional=True)
+    if kind == "sequence_type" and within in ("", "optional_type"):
+        # Other runtimes do not hold the elements to their declared shape, so files cannot be trusted to.
+        return read_type(declared.sequence_type.elem_type, kind)._replace(shape=None, is_list=True)
+    if kind == "map_type" and within != kind:
+        values = read_type(declared.map_type.value_type, kind)
+        return TensorType(values.dtype, keys=read_dtype(declared.map_type.key_type))
+    raise UnsupportedError(f"of {kind or 'no type'}" + (f" in a {within}" if within else ""))
 
 
-def read_tensor(tensor: onnx.TensorProto, folders: Sequence[Path]) -> HostArray:
-    """A tensor's array. Its external data must lie in one of `folders`; the first is where it is looked for."""
-    dtype, shape = read_dtype(tensor.data_type), tuple(tensor.dims)
-    if len(shape) > MAX_RANK or any(size < 0 for size in shape):
-        raise ModelFileError(f"the tensor {tensor.name!r} declares the impossible shape {shape[: MAX_RANK + 1]}.")
-    try:
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+def read_axis_names(declared: onnx.TypeProto) -> tuple[str | None, ...]:
+    names = (dim.dim_param for dim in declared.tensor_type.shape.dim)
+    return tuple(name if name and isinstance(name, str) else None for name in names)
+
+
+class TensorReader:
+    def __init__(self, external: ExternalData, budget: Budget) -> None:
+        self._external, self._budget = external, budget
+
+    def dense(self, tensor: onnx.TensorProto) -> HostArray:
+        dtype, shape = read_dtype(tensor.data_type), _shape(tensor.name, tensor.dims)
+        try:
+            if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                if dtype == STRING:
+                    raise ValueError("strings cannot be external data")
+                return _from_bytes(self._external.read(tensor, _byte_count(dtype, shape)), dtype, shape)
             if dtype == STRING:
-                raise ValueError("strings cannot be external data")
-            data = _external_bytes(tensor, _byte_count(dtype, shape), folders)
-            return _from_bytes(data, dtype, shape)
-        if dtype == STRING:
-            return as_strings(list(tensor.string_data)).reshape(shape)
-        if tensor.HasField("raw_data"):
-            return _from_bytes(tensor.raw_data, dtype, shape)
-        if bit_width(dtype) < 6:  # each entry holds one packed byte
-            return _from_bytes(np.array(tensor.int32_data, np.int32).astype(np.uint8), dtype, shape)
-        return numpy_helper.to_array(tensor)
-    except ModelFileError:
-        raise
-    except (ValueError, TypeError, OverflowError) as error:
-        raise ModelFileError(
-            f"the data of the tensor {tensor.name!r} does not fit its shape {shape}: {error}."
-        ) from None
+                return as_strings(list(tensor.string_data)).reshape(shape)
+            if tensor.HasField("raw_data"):
+                return _from_bytes(tensor.raw_data, dtype, shape)
+            if bit_width(dtype) < 6:  # each entry holds one packed byte
+                return _from_bytes(np.array(tensor.int32_data, np.int32).astype(np.uint8), dtype, shape)
+            return numpy_helper.to_array(tensor)
+        except ModelFileError:
+            raise
+        except (ValueError, TypeError, OverflowError, AttributeError) as error:
+            raise ModelFileError(
+                f"the data of the tensor {tensor.name!r} does not fit its shape {shape}: {error}."
+            ) from None
+
+    def sparse(self, tensor: onnx.SparseTensorProto) -> HostArray:
+        """The dense array of values at flat positions, or at rows of coordinates."""
+        name, values = tensor.values.name, self.dense(tensor.values)
+        shape = _shape(name, tensor.dims)
+        self._budget.allocate(math.prod(size or 1 for size in shape) * values.itemsize)
+        dense = np.full(shape, "", STRING) if values.dtype == STRING else np.zeros(shape, values.dtype)
+        if not values.size:
+            return dense
+        indices = self.dense(tensor.indices)
+        bounds = dense.size if indices.ndim == 1 else shape
+        fits = values.ndim == 1 and indices.shape in (values.shape, (*values.shape, len(shape)))
+        if not fits or indices.dtype.kind != "i" or ((indices < 0) | (indices >= bounds)).any():
+            raise ModelFileError(f"the indices of the sparse tensor {name!r} do not fit its values or its shape.")
+        dense.reshape(-1)[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), shape)] = values
+        return dense
+
+
+def _shape(name: str, dims: Iterable[int]) -> tuple[int, ...]:
+    shape = tuple(dims)
+    if len(shape) > MAX_RANK or any(size < 0 for size in shape):
+        raise ModelFileError(f"the tensor {name!r} declares the impossible shape {shape[: MAX_RANK + 1]}.")
+    return shape
 
 
 def _byte_count(dtype: DType, shape: tuple[int, ...]) -> int:
@@ -79,35 +112,3 @@ def _from_bytes(data: Any, dtype: DType, shape: tuple[int, ...]) -> HostArray:
         words, count = triples[:, 0] | triples[:, 1] << 8 | triples[:, 2] << 16, 4
     codes = words[:, None] >> np.arange(0, bits * count, bits, dtype=np.uint8) & (2**bits - 1)
     return codes.astype(np.uint8, copy=False).reshape(-1)[: math.prod(shape)].view(dtype).reshape(shape)
-
-
-def _external_bytes(tensor: onnx.TensorProto, size: int, folders: Sequence[Path]) -> bytes:
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    location = entries.get("location", "")
-    where = f"the external data {location!r} of the tensor {tensor.name!r}"
-    if unknown := entries.keys() - _EXTERNAL_KEYS:
-        raise ModelFileError(f"{where} has the unknown key {min(unknown)!r}.")
-    if not folders:
-        raise ModelFileError(f"{where} cannot be found from a model in memory: give its folder as data_folder=.")
-    relative = PureWindowsPath(location)  # which reads either kind of separator
-    if not location or "\0" in location or relative.anchor or ".." in relative.parts:
-        raise ModelFileError(f"{where} is not a path inside the model's folder.")
-    # A Hugging Face cache links both files into a folder of blobs, so the model's real folder counts too.
-    path = Path(os.path.realpath(folders[0].joinpath(*relative.parts)))
-    if not any(path.is_relative_to(os.path.realpath(folder)) for folder in folders):
-        raise ModelFileError(f"{where} is a link that leads out of the model's folder.")
-    offset, length = entries.get("offset", "0"), entries.get("length", str(size))
-    if not (offset.isdecimal() and length.isdecimal()) or int(length) != size:
-        raise ModelFileError(f"{where} has offset {offset!r} and length {length!r}, but its shape needs {size} bytes.")
-    try:
-        # Opened without blocking, so that a pipe in the file's place is refused and not waited for.
-        with open(os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)), "rb") as file:
-            status = os.fstat(file.fileno())
-            if not stat.S_ISREG(status.st_mode) or int(offset) + size > status.st_size:
-                raise ModelFileError(
-                    f"{where} is cut short, or is no regular file: it needs {int(offset) + size} bytes."
-                )
-            file.seek(int(offset))
-            return file.read(size)
-    except OSError as error:
-        raise ModelFileError(f"cannot read {where}: {error.strerror}. It must come with the model.") from None

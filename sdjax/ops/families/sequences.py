@@ -13,7 +13,7 @@ from sdjax.ops.context import index_dtype, xp
 from sdjax.ops.geometry import need_rank, one_axis, same_shape
 from sdjax.ops.problems import Problem, dtype_problem, shape_problem
 from sdjax.ops.registry import op
-from sdjax.ops.signature import Anything, Array, Ints, Other, Shaped, Static, Tensor
+from sdjax.ops.signature import Anything, Array, Other, Shaped, Static, Tensor
 from sdjax.ops.tensor_list import Listed, TensorList
 
 
@@ -25,13 +25,18 @@ def _element(sequence: TensorType) -> TensorType:
     return TensorType(sequence.dtype, None if sequence.shape is None else sequence.shape[1:])
 
 
-def _items(sequence: Any) -> list[Any]:
+def _length(sequence: Any) -> int:
     if not isinstance(sequence, TensorList):
         found = "an empty optional" if isinstance(sequence, Nothing) else "not one"
         raise dtype_problem(f"needs a sequence, but {{}} is {found}", sequence)
-    if any(item is None for item in sequence.elements()):
+    return sequence.size
+
+
+def _items(sequence: TensorList) -> list[Any]:
+    items = list(sequence.elements()) if _length(sequence) else []
+    if any(item is None for item in items):
         raise Problem(OutOfRangeError, "reads an element of a tensor array that was never written")
-    return list(sequence.elements())
+    return items
 
 
 def _place(position: int, length: int, *, end: bool = False) -> int:
@@ -74,16 +79,16 @@ def sequence_erase(sequence: Listed, position: Static[int] = -1) -> TensorList:
 @op(host=True, strings=True, infer=lambda sequence, **_: _element(sequence))
 def sequence_at(sequence: Listed, position: Static[int]) -> Array:
     """One element. A negative position counts from the end."""
-    items = _items(sequence)
-    return items[_place(position, len(items))]
+    place = _place(position, _length(sequence))
+    return _items(sequence)[place] if sequence.rows is None else sequence.rows[place, ...]
 
 
 @op(host=True, infer=lambda **_: TensorType(INT64, ()))
 def sequence_length(sequence: Shaped, *others: Shaped) -> Array:
     """The number of elements, which the `others` must share."""
-    length = len(_items(sequence))
+    length = _length(sequence)
     for other in others:
-        if len(_items(other)) != length:
+        if _length(other) != length:
             raise shape_problem("needs sequences of one length, but has {} and {}", sequence, other)
     return xp.asarray(length, index_dtype())
 
@@ -97,23 +102,24 @@ def _pieces_type(x: TensorType, lengths: Any = None, *, axis: int, keepdims: boo
 
 
 @op(host=True, strings=True, infer=_pieces_type)
-def sequence_split(
-    x: Tensor, lengths: Static[Ints | int | None] = None, *, axis: int = 0, keepdims: bool = True
-) -> TensorList:
+def sequence_split(x: Tensor, lengths: Static[object] = None, *, axis: int = 0, keepdims: bool = True) -> TensorList:
     """x cut along an axis into pieces of these lengths, or of one length and a shorter last one.
 
     With no lengths they are 1, and the pieces keep that axis only with `keepdims`.
     """
     axis = one_axis(x, axis)
     size, squeezed = x.shape[axis], lengths is None and not keepdims
-    if not isinstance(lengths, tuple):
-        if (step := 1 if lengths is None else lengths) < 1:
-            raise shape_problem(f"cannot cut {{}} into pieces of {step}", x)
-        lengths = tuple(min(step, size - start) for start in range(0, size, step))
-    if sum(lengths) != size or min(lengths, default=0) < 0:
-        raise shape_problem(f"cannot cut the {size} elements on axis {axis} of {{}} into {lengths}", x)
-    pieces = xp.split(x, list(itertools.accumulate(lengths[:-1])), axis) if lengths else []
-    return TensorList(x.dtype, items=tuple(piece.squeeze(axis) if squeezed else piece for piece in pieces))
+    if squeezed:
+        return TensorList.of_rows(xp.moveaxis(x, axis, 0))
+    sizes = np.asarray(1 if lengths is None else lengths).tolist()  # a vector of one is not a scalar here
+    if not isinstance(sizes, list):
+        if sizes < 1:
+            raise shape_problem(f"cannot cut {{}} into pieces of {sizes}", x)
+        sizes = [min(sizes, size - start) for start in range(0, size, sizes)]
+    if sum(sizes) != size or min(sizes, default=0) < 0:
+        raise shape_problem(f"cannot cut the {size} elements on axis {axis} of {{}} into {sizes}", x)
+    pieces = xp.split(x, list(itertools.accumulate(sizes[:-1])), axis) if sizes else []
+    return TensorList(x.dtype, items=tuple(pieces))
 
 
 def _joined_type(sequence: TensorType, *, axis: int, new_axis: bool) -> TensorType:
@@ -127,8 +133,13 @@ def _joined_type(sequence: TensorType, *, axis: int, new_axis: bool) -> TensorTy
 @op(host=True, strings=True, infer=_joined_type)
 def sequence_join(sequence: Listed, *, axis: int = 0, new_axis: bool = False) -> Array:
     """The elements concatenated along an axis, or stacked along a new one."""
-    if not (items := _items(sequence)):
+    if not _length(sequence):
         raise shape_problem("cannot join {}, which has no elements", sequence)
+    if (rows := sequence.rows) is not None:  # as a scan leaves them
+        axis = one_axis(rows, axis, rows.ndim - (not new_axis))
+        shape = (rows := xp.moveaxis(rows, 0, axis)).shape
+        return rows if new_axis else rows.reshape(*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :])
+    items = _items(sequence)
     axis = one_axis(items[0], axis, items[0].ndim + new_axis)
     for item in items[1:]:
         same_shape(items[0], item, ignoring=None if new_axis else axis, verb="join")

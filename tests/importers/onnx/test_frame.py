@@ -69,7 +69,7 @@ def test_all_that_is_unsupported_is_reported_at_once_and_can_be_cut_off():
         node("Frobnicate", "a", "b"),
         node("Relu", "b", "c", alpha=0.5),
         node("Fused", "c", "d", domain="com.example"),
-        node("Cast", "d", "e", to=onnx.TensorProto.STRING),
+        node("Cast", "d", "e", to=99),
         node("Gelu", "e", "f"),
         outputs="y f",
         domains=["com.example"],
@@ -77,7 +77,7 @@ def test_all_that_is_unsupported_is_reported_at_once_and_can_be_cut_off():
     with pytest.raises(sdjax.UnsupportedError) as caught:
         sdjax.import_onnx(proto)
     assert str(caught.value).splitlines()[1:-1] == [
-        "  Cast with the element type STRING: 'e'",
+        "  Cast with the element type 99: 'e'",
         "  Frobnicate: 'first' and 1 more",
         "  Gelu in opset 17: 'f'",
         "  Relu with the attribute 'alpha': 'c'",

@@ -1,0 +1,83 @@
+"""Sequences, optionals and maps."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx
+
+from sdjax.importers.onnx.registry import NodeBuilder, rule
+from sdjax.importers.onnx.tensors import read_dtype, read_type
+from sdjax.ir.dtypes import as_strings
+from sdjax.ir.graph import Value
+
+
+@rule("SequenceEmpty", 11)
+def sequence_empty(b: NodeBuilder, *, dtype: int = onnx.TensorProto.FLOAT) -> Value:
+    return b("sequence_empty", read_dtype(dtype))
+
+
+@rule("SequenceConstruct", 11)
+def sequence_construct(b: NodeBuilder, first: Value, *rest: Value) -> Value:
+    return b("sequence_of", first, *rest)
+
+
+@rule("SequenceInsert", 11)
+def sequence_insert(b: NodeBuilder, sequence: Value, x: Value, position: Value | None = None) -> Value:
+    return b("sequence_insert", sequence, x, position)
+
+
+@rule("SequenceErase", 11)
+def sequence_erase(b: NodeBuilder, sequence: Value, position: Value | None = None) -> Value:
+    return b("sequence_erase", sequence, position or -1)
+
+
+@rule("SequenceAt", 11)
+def sequence_at(b: NodeBuilder, sequence: Value, position: Value) -> Value:
+    return b("sequence_at", sequence, position)
+
+
+@rule("SequenceLength", 11)
+def sequence_length(b: NodeBuilder, sequence: Value) -> Value:
+    return b("sequence_length", sequence)
+
+
+@rule("SplitToSequence", 11)
+def split_to_sequence(
+    b: NodeBuilder, x: Value, split: Value | None = None, *, axis: int = 0, keepdims: int = 1
+) -> Value:
+    return b("sequence_split", x, split, axis=axis, keepdims=bool(keepdims))
+
+
+@rule("ConcatFromSequence", 11)
+def concat_from_sequence(b: NodeBuilder, sequence: Value, *, axis: int, new_axis: int = 0) -> Value:
+    return b("sequence_join", sequence, axis=axis, new_axis=bool(new_axis))
+
+
+@rule("Optional", 15)
+def optional(b: NodeBuilder, x: Value | None = None, *, type: onnx.TypeProto | None = None) -> Value:
+    if x is not None:
+        return b("optional_of", x)
+    if type is None:
+        raise ValueError("it has neither an input nor a type")
+    declared = read_type(type)
+    return b("optional_empty", declared.dtype, sequence=declared.is_list)
+
+
+@rule("OptionalHasElement", 15)
+def optional_has_element(b: NodeBuilder, x: Value | None = None) -> Value:
+    return b("optional_present", x) if x else b("identity", np.array(False))
+
+
+@rule("OptionalGetElement", 15)
+def optional_get_element(b: NodeBuilder, x: Value) -> Value:
+    return b("optional_content", x)
+
+
+@rule("ZipMap", 1, "ai.onnx.ml")
+def zip_map(
+    b: NodeBuilder, x: Value, *, classlabels_int64s: Sequence[int] = (), classlabels_strings: Sequence[str] = ()
+) -> Value:
+    if bool(classlabels_int64s) == bool(classlabels_strings):
+        raise ValueError("it needs labels that are either integers or strings")
+    keys = as_strings(classlabels_strings) if classlabels_strings else np.array(classlabels_int64s, np.int64)
+    return b("zip_maps", b.constant(keys), x)

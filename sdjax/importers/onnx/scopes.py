@@ -1,0 +1,51 @@
+"""What the names in an ONNX graph or function stand for."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import onnx
+
+from sdjax.ir.graph import Value
+
+
+class Bound(NamedTuple):
+    """An attribute, and the scope in which it was written, which is where a graph in it takes outer names from."""
+
+    proto: onnx.AttributeProto
+    scope: Scope
+
+
+@dataclass(frozen=True)
+class Scope:
+    tensors: ChainMap[str, Value]
+    opsets: Mapping[str, int]
+    attributes: Mapping[str, Bound] = field(default_factory=dict)  # of the function call that it lies in
+    nesting: int = 0
+    calls: int = 0
+    path: str = ""  # the names of the calls around it
+    builtin: bool = False  # it is the body of one of onnx's own ops, whose constants are no weights
+
+    @property
+    def is_top(self) -> bool:
+        return not (self.nesting or self.calls)
+
+    def bind(self, node: onnx.NodeProto) -> dict[str, Bound]:
+        """A node's attributes. One that refers to an attribute which the call left out is itself left out."""
+        found = {}
+        for attribute in node.attribute:
+            if not attribute.ref_attr_name or self.calls == 0:
+                found[attribute.name] = Bound(attribute, self)
+            elif attribute.ref_attr_name in self.attributes:
+                found[attribute.name] = self.attributes[attribute.ref_attr_name]
+        return found
+
+
+class Subgraph(NamedTuple):
+    """A graph that is an attribute. `NodeBuilder.inline` imports it."""
+
+    proto: onnx.GraphProto
+    scope: Scope
