@@ -1,8 +1,10 @@
 """SameDiff on JAX: build or import a graph, jit it, differentiate it, train it."""
 
-from sdjax import importers, listeners, train
+from sdjax import evaluation, importers, listeners, train
 from sdjax.api.activation import Activation
+from sdjax.api.custom import CustomOp, custom_op
 from sdjax.api.executioner import ExecutorConfiguration, GraphExecutioner, OutputMode, ProfilingMode
+from sdjax.api.explaining import Explanation
 from sdjax.api.loading import load
 from sdjax.api.onnx_loading import import_onnx
 from sdjax.api.overrides import register_importer
@@ -21,6 +23,7 @@ from sdjax.api.validation import (
 )
 from sdjax.api.variable import SDVariable
 from sdjax.importers.foreign import ImportedNode
+from sdjax.importers.limits import Limits
 from sdjax.ir.errors import (
     ArgumentError,
     DTypeError,
@@ -36,6 +39,8 @@ from sdjax.ir.errors import (
     UnsupportedError,
 )
 from sdjax.ir.graph import VariableType
+from sdjax.kernels.custom import pallas_kernel
+from sdjax.lowering.explain import ExplainedNode
 from sdjax.ops.conditions import Condition, Conditions
 from sdjax.ops.families.image_resizing import ImageResizeMethod
 from sdjax.ops.families.indexing import PartitionMode
@@ -45,6 +50,7 @@ from sdjax.ops.options import LossReduce
 from sdjax.ops.windows import DataFormat, PaddingMode, WeightsFormat
 from sdjax.passes.matching import OpPredicate, SameDiffOp, SubGraphPredicate
 from sdjax.train import TrainingConfig
+from sdjax.train.batches import DataSet, MultiDataSet
 
 __version__ = "0.1.0"
 
@@ -53,9 +59,13 @@ __all__ = [
     "ArgumentError",
     "Condition",
     "Conditions",
+    "CustomOp",
     "DTypeError",
     "DataFormat",
+    "DataSet",
     "ExecutorConfiguration",
+    "ExplainedNode",
+    "Explanation",
     "FeedError",
     "GradientCheck",
     "GradientFailure",
@@ -66,8 +76,10 @@ __all__ = [
     "LSTMActivations",
     "LSTMDataFormat",
     "LSTMDirectionMode",
+    "Limits",
     "LossReduce",
     "ModelFileError",
+    "MultiDataSet",
     "NonFiniteError",
     "OpPredicate",
     "OutOfRangeError",
@@ -96,10 +108,13 @@ __all__ = [
     "WeightsFormat",
     "check_activation_gradients",
     "check_gradients",
+    "custom_op",
+    "evaluation",
     "import_onnx",
     "importers",
     "listeners",
     "load",
+    "pallas_kernel",
     "register_importer",
     "train",
     "validate",

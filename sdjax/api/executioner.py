@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from enum import auto
 
-from sdjax.api.samediff import Feeds, SameDiff
+from sdjax.api.running import Feeds
+from sdjax.api.samediff import SameDiff
 from sdjax.ir.dtypes import HostArray
 from sdjax.ir.enums import Choice
 from sdjax.ir.errors import GraphError
@@ -70,6 +71,10 @@ class GraphExecutioner:
         if configuration.gather_timings:
             self.timings = timings
         return {value.name: result for value, result in zip(outputs, results, strict=True)}
+
+    def convert_to_flat_buffers(self, sd: SameDiff) -> bytes:
+        """The graph in the native format."""
+        return sd.as_flat_buffers()
 
     def register_graph(self, sd: SameDiff) -> int:
         """Keep a graph, not a copy of it, and return the number that `reuse_graph` knows it by."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from fnmatch import fnmatchcase
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -30,6 +29,8 @@ from sdjax.lowering.runtime import Runtime
 from sdjax.ops import OPS, Op
 from sdjax.ops.builder import Builder, is_untyped
 from sdjax.ops.inference import check
+from sdjax.ops.registry import CUSTOM
+from sdjax.passes.paths import select
 
 Name: TypeAlias = str | SDVariable
 ShapeLike: TypeAlias = int | Iterable[int | None]
@@ -121,12 +122,12 @@ class Tensors(SDBaseOps):
 
     def op(self, op_name: str, /, *inputs: Any, name: Any = None, **attributes: Any) -> Any:
         """Add an op by its name in Java, such as "reduce_sum" or "randomuniform". The op reference lists them."""
-        if (op := _NAMED_OPS.get(op_name)) is None:
+        if (op := _NAMED_OPS.get(op_name) or CUSTOM.get(op_name)) is None:
             if (advice := _NO_OPS.get(str(op_name).lower())) is not None:
                 raise UnsupportedError(f"{op_name} is not an op in sdjax. {advice}")
             if str(op_name).endswith(("_bp", "derivative")):
                 raise UnsupportedError(f"{op_name} is a backward op. Use sd.grad or sd.calculate_gradients.")
-            raise UnknownNameError(f"there is no op {op_name!r}.{did_you_mean(str(op_name), _NAMED_OPS)}")
+            raise UnknownNameError(f"there is no op {op_name!r}.{did_you_mean(str(op_name), [*_NAMED_OPS, *CUSTOM])}")
         return self._build(op, inputs, attributes, name)
 
     def name_scope(self, name: str) -> AbstractContextManager[str]:
@@ -179,13 +180,7 @@ class Tensors(SDBaseOps):
     def _convertible(self, name: Name, kind: VariableType) -> list[Value]:
         graph = self._graph
         if isinstance(name, str) and graph.get(name) is None:
-            matches = [
-                value
-                for value in graph.arrays
-                if fnmatchcase(value.name, name)
-                and not value.inline
-                and (kind is not VariableType.VARIABLE or is_float(value.type.dtype))
-            ]
+            matches = [v for v in select(graph, [name]) if kind is not VariableType.VARIABLE or is_float(v.type.dtype)]
             if not matches:
                 hint = did_you_mean(name, (value.name for value in graph.arrays))
                 raise UnknownNameError(f"no stored tensor that can be a {kind} matches {name!r}.{hint}")

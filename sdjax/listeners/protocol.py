@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from enum import auto
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -41,11 +41,17 @@ class At:
     """Where a run stands. In training, both counts start at 0 and go on across epochs and calls of `fit`.
 
     Any other pass over data counts its own iterations from 0.
+
+    Attributes:
+        batches: How many this pass has, if its data has a length.
+        last_epoch: The number of the last epoch of this `fit`.
     """
 
     epoch: int
     iteration: int
     operation: Operation
+    batches: int | None = field(default=None, compare=False, repr=False)
+    last_epoch: int | None = field(default=None, compare=False, repr=False)
 
     def copy(self) -> At:
         """Java's way to keep one. These never change, so it is not needed."""
@@ -67,13 +73,13 @@ class ListenerVariables:
     gradients: Any = ()
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            given = getattr(self, field.name)
+        for each in fields(self):
+            given = getattr(self, each.name)
             items = given if isinstance(given, list | tuple | set | frozenset | type({}.keys())) else [given]
             names = tuple(dict.fromkeys(getattr(item, "name", item) for item in items))
             if not all(isinstance(name, str) for name in names):
-                raise ArgumentError(f"{field.name} takes names or variables, not {given!r}.")
-            object.__setattr__(self, field.name, names)
+                raise ArgumentError(f"{each.name} takes names or variables, not {given!r}.")
+            object.__setattr__(self, each.name, names)
 
     @classmethod
     def empty(cls) -> ListenerVariables:
@@ -123,7 +129,7 @@ class Model(Protocol):
 
     def output(self, feeds: Any = None, outputs: Any = None) -> dict[str, HostArray]: ...
 
-    def save(self, path: Any, **options: Any) -> None: ...
+    def save(self, path: Any, save_updater_state: bool = True) -> None: ...
 
 
 Batch = Mapping[str, Any]
@@ -148,6 +154,9 @@ class Listener:
         """Whether this batch is to reach the callbacks that get arrays. One that reaches none runs at full speed."""
         return True
 
+    def fit_planned(self, sd: Model, epochs: int, batches: int | None) -> None:
+        """Before all else in `fit`, with its epochs, and the batches in each if the data has a length."""
+
     def operation_start(self, sd: Model, operation: Operation) -> None:
         """Before `fit`, a validation pass, `evaluate`, or a call for outputs or gradients."""
 
@@ -169,7 +178,7 @@ class Listener:
         """Before a batch, with the time spent waiting for it."""
 
     def iteration_done(self, sd: Model, at: At, batch: Batch, loss: Loss) -> None:
-        """After a batch: the graph has the new weights, and `loss` is from before the update. In inference it is None."""
+        """After a batch: the graph has the new weights, and `loss`, None in inference, is from before them."""
 
     def activation_available(
         self, sd: Model, at: At, batch: Batch, op: SameDiffOp | None, name: str, activation: HostArray
@@ -177,10 +186,10 @@ class Listener:
         """For each tensor that `required_variables` names. If that is None, for every op's results, run op by op."""
 
     def gradient_available(self, sd: Model, at: At, batch: Batch, name: str, gradient: HostArray) -> None:
-        """The gradient of the summed losses, for each tensor in `ListenerVariables.gradients`, or else each variable."""
+        """The gradient of the losses, for each tensor in `ListenerVariables.gradients`, or else each variable."""
 
     def pre_update(self, sd: Model, at: At, variable: Any, update: HostArray) -> HostArray | None:
-        """Before `update` is subtracted from a variable, which has its old value. Change it in place, or return another."""
+        """Before `update` is subtracted from the variable. Change it in place, or return another."""
         return None
 
     def pre_op_execution(self, sd: Model, at: At, op: SameDiffOp, context: OpContext) -> None:

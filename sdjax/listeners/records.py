@@ -1,13 +1,19 @@
 """What training reports: the losses of a step, of each epoch, and of a whole call."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from sdjax.evaluation import EvaluationRecord
 from sdjax.ir.dtypes import HostArray
-from sdjax.ir.errors import OutOfRangeError, UnknownNameError, listing
+from sdjax.ir.errors import ArgumentError, OutOfRangeError, UnknownNameError, listing
+
+_UNREAD = 1024  # losses that may wait on the device before the older half is added up
 
 
 def _position(names: Sequence[str], loss: Any) -> int:
@@ -18,7 +24,10 @@ def _position(names: Sequence[str], loss: Any) -> int:
 
 
 class Loss:
-    """The losses of one batch, each summed over its elements. Reading one waits for the device."""
+    """The losses of one batch, each summed over its elements, and then the score of each kind of regulariser.
+
+    Reading one waits for the device.
+    """
 
     __slots__ = ("_values", "loss_names")
 
@@ -38,8 +47,60 @@ class Loss:
         """One loss, by its name or its variable."""
         return self.losses[_position(self.loss_names, name)]
 
+    def add(self, other: Loss) -> Loss:
+        return Loss(self.loss_names, np.add(self.losses, self._alike(other)))
+
+    def sub(self, other: Loss) -> Loss:
+        return Loss(self.loss_names, np.subtract(self.losses, self._alike(other)))
+
+    def div(self, divisor: float) -> Loss:
+        return Loss(self.loss_names, np.divide(self.losses, divisor))
+
+    __add__, __sub__, __truediv__ = add, sub, div
+
+    @staticmethod
+    def sum(losses: Iterable[Loss]) -> Loss:
+        first, *rest = list(losses) or [Loss((), [])]
+        return Loss(first.loss_names, np.sum([first.losses, *map(first._alike, rest)], axis=0))
+
+    @staticmethod
+    def average(losses: Iterable[Loss]) -> Loss:
+        return Loss.sum(items := list(losses)).div(len(items) or 1)
+
+    def _alike(self, other: Loss) -> list[float]:
+        if not isinstance(other, Loss) or other.loss_names != self.loss_names:
+            raise ArgumentError(f"{other!r} does not have the losses {listing(self.loss_names)}.")
+        return other.losses
+
     def __repr__(self) -> str:
         return f"Loss({dict(zip(self.loss_names, self.losses, strict=True))})"
+
+
+class Tally:
+    """The sums of many batches' losses, which it reads late, so as not to wait for the device."""
+
+    def __init__(self, sums: Mapping[str, float] | None = None, batches: int = 0) -> None:
+        self.batches, self._sums = batches, dict(sums or {})
+        self._unread: list[tuple[tuple[str, ...], Any]] = []
+
+    def add(self, names: tuple[str, ...], values: Any) -> None:
+        self._unread.append((names, values))
+        self.batches += 1
+        if len(self._unread) == _UNREAD:
+            self._read(_UNREAD // 2)
+
+    def sums(self) -> dict[str, float]:
+        self._read(len(self._unread))
+        return dict(self._sums)
+
+    def means(self) -> dict[str, float]:
+        return {name: total / self.batches for name, total in self.sums().items()}
+
+    def _read(self, number: int) -> None:
+        for names, group in itertools.groupby(self._unread[:number], key=lambda item: item[0]):
+            totals = np.array([np.asarray(values) for _, values in group], np.float64).sum(axis=0)
+            self._sums |= {name: self._sums.get(name, 0.0) + x for name, x in zip(names, totals.tolist(), strict=True)}
+        del self._unread[:number]
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,14 +129,45 @@ class LossCurve:
         return self.mean_loss(name, -1) - self.mean_loss(name, -2)
 
 
+def curve_of(means: Sequence[Mapping[str, float]], names: Sequence[str] = ()) -> LossCurve:
+    """The curve of each epoch's means. A regulariser that came or went scores 0 in the other epochs."""
+    names = tuple(dict.fromkeys(itertools.chain(names, *means)))
+    rows = [[each.get(name, 0.0) for name in names] for each in means]
+    return LossCurve(names, np.array(rows, np.float64).reshape(len(means), len(names)))
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class History:
-    """What one call of `fit` did."""
+    """What one call of `fit` did.
+
+    Attributes:
+        training_evaluations, validation_evaluations: A record for each pass, if the config asks for evaluations.
+    """
 
     loss_curve: LossCurve
     validation_loss_curve: LossCurve
     training_time_millis: float
     validation_times_millis: list[float] = field(default_factory=list)
+    training_evaluations: list[EvaluationRecord] = field(default_factory=list)
+    validation_evaluations: list[EvaluationRecord] = field(default_factory=list)
+
+    def training_eval(self, metric: Any, variable: Any = None, which: int | type | None = None) -> list[float]:
+        """A metric in each epoch. `variable`, and an evaluation's index or class, narrow the choice."""
+        return [record.get_value(metric, variable, which) for record in _asked(self.training_evaluations, "train")]
+
+    def validation_eval(self, metric: Any, variable: Any = None, which: int | type | None = None) -> list[float]:
+        """A metric in each validation pass."""
+        return [
+            record.get_value(metric, variable, which) for record in _asked(self.validation_evaluations, "validation")
+        ]
+
+    @property
+    def final_training_evaluations(self) -> EvaluationRecord:
+        return _asked(self.training_evaluations, "train")[-1]
+
+    @property
+    def final_validation_evaluations(self) -> EvaluationRecord:
+        return _asked(self.validation_evaluations, "validation")[-1]
 
     @property
     def losses(self) -> list[float]:
@@ -99,3 +191,9 @@ class History:
         last = {"loss": self.losses, "validation loss": self.validation_losses}
         figures = "".join(f", last {name} {values[-1]:.6g}" for name, values in last.items() if values)
         return f"<History: {self.training_epochs} epochs{figures}>"
+
+
+def _asked(records: list[EvaluationRecord], kind: str) -> list[EvaluationRecord]:
+    if not records:
+        raise UnknownNameError(f"nothing was evaluated: that needs TrainingConfig({kind}_evaluations=...), and a pass.")
+    return records

@@ -47,18 +47,25 @@ class _Entry(NamedTuple):
 
 
 def run_stepwise(
-    runtime: Runtime, outputs: tuple[Value, ...], fed: Mapping[Value, Any], observe: Observer, training: bool = False
+    runtime: Runtime,
+    outputs: tuple[Value, ...],
+    fed: Mapping[Value, Any],
+    observe: Observer,
+    training: bool = False,
+    *,
+    commit: bool = True,
 ) -> list[HostArray]:
     """As `Runtime.output`. A branch or a loop counts as one op, and shape arithmetic on the host as none."""
-    plan, mode = runtime.plan(outputs), runtime.mode(training)
+    plan, mode = runtime.plan(outputs, fed), runtime.mode(training)
     inputs = runtime.inputs(plan, fed, mode)
     with runtime.lock:
-        results, effects = Tape(runtime, plan, inputs, observe).forward(runtime.counted(plan, inputs, mode))
-        runtime.commit(effects, inputs.feeds)
+        results, effects = Stepwise(runtime, plan, inputs, observe).forward(runtime.counted(plan, inputs, mode))
+        if commit:
+            runtime.commit(effects, inputs.feeds)
         return [runtime.result(result) for result in results]
 
 
-class Tape:
+class Stepwise:
     """One run op by op, which records what it needs for the gradients with respect to `wrt`."""
 
     def __init__(

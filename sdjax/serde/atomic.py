@@ -29,7 +29,11 @@ def replacing(path: Any) -> Iterator[BinaryIO]:
         return
     given = as_path(path)
     # A link is replaced and not written through: its target may be a cache's copy of somebody else's model.
-    partial = given.with_name(f".{secrets.token_hex(6)}{PARTIAL}") if given.name else given
+    partial = (
+        given.with_name(f".{os.fsdecode(os.fsencode(given.name)[:160])}.{secrets.token_hex(6)}{PARTIAL}")
+        if given.name
+        else given
+    )
     try:
         if given.exists() and not given.is_file():
             raise SaveError(

@@ -1,61 +1,118 @@
-"""Reading the batches that users give to `fit`."""
+"""What one batch may be, and which placeholders its parts go to."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sdjax.ir.errors import FeedError, listing
-from sdjax.train.config import TrainingConfig
 
 
-def as_batches(data: Any, role: str, passes: int) -> Iterable[Any]:
-    """`data` as an iterable of batches that can be gone through `passes` times. One batch will do."""
-    if isinstance(data, Mapping) or (isinstance(data, tuple) and data and all(map(_is_array, data))):
-        return [data]
-    if _is_array(data) or isinstance(data, str) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
-        raise FeedError(f"{role} must be an iterable of batches, such as [(x, y), ...], not a {type(data).__name__}.")
-    if passes > 1 and isinstance(data, Iterator):
-        raise FeedError(
-            f"{role} is a one-shot {type(data).__name__}, which would be empty in the second epoch. "
-            "Pass a list, or an object whose __iter__ starts again."
-        )
-    return data
+@dataclass(eq=False)
+class DataSet:
+    """A batch, or a whole set for `batch_size=` to cut up: one array of features, and maybe labels and masks."""
+
+    features: Any
+    labels: Any = None
+    features_mask: Any = None
+    labels_mask: Any = None
 
 
-def batch_by_name(batch: Any, config: TrainingConfig, name_of: Callable[[Any], str]) -> dict[str, Any]:
-    """A batch as a dict by placeholder name."""
-    if type(batch) is tuple and len(batch) == 2 and len(config.features) == len(config.labels) == 1:
+@dataclass(eq=False)
+class MultiDataSet:
+    """As `DataSet`, with a list of arrays for each part. A mask may be None."""
+
+    features: Sequence[Any]
+    labels: Sequence[Any] | None = None
+    features_masks: Sequence[Any] | None = None
+    labels_masks: Sequence[Any] | None = None
+
+
+class Batch(dict[str, Any]):
+    """Feeds by placeholder name. It also keeps the labels and their masks by position, which need no placeholder."""
+
+    labels: Sequence[Any] = ()
+    label_masks: Sequence[Any] = ()
+
+
+class Roles(NamedTuple):
+    """The placeholders for a batch's parts. A `TrainingConfig` has the same fields."""
+
+    features: Sequence[str]
+    labels: Sequence[str] = ()
+    feature_masks: Sequence[str | None] = ()
+    label_masks: Sequence[str | None] = ()
+
+
+def read_batch(batch: Any, roles: Any, name_of: Callable[[Any], str], *, training: bool = False) -> Batch:
+    """A batch by placeholder name. In training, a label mask that would be ignored is an error."""
+    if type(batch) is tuple and len(batch) == 2 and len(roles.features) == len(roles.labels) == 1:
         features, labels = batch
         if type(features) is type(labels) is np.ndarray:  # the usual batch, which need not pay for the rest
-            return {config.features[0]: features, config.labels[0]: labels}
+            named = Batch({roles.features[0]: features, roles.labels[0]: labels})
+            named.labels = (labels,)
+            return named
     if isinstance(batch, dict | Mapping):
-        return {name_of(key): data for key, data in batch.items()}
-    if not isinstance(batch, tuple | list):
-        if len(config.features) == 1 and not config.labels:
-            return {config.features[0]: batch}
-        raise FeedError(f"a batch is a dict by placeholder name, or (features, labels), not a {type(batch).__name__}.")
-    if not config.features:
+        named = Batch({name_of(key): data for key, data in batch.items()})
+        named.labels = [named.get(name) for name in roles.labels]
+        named.label_masks = [name and named.get(name) for name in roles.label_masks]
+        return named
+    parts = _parts(batch, roles)
+    if not roles.features and not isinstance(parts[0], Mapping):
         raise FeedError(
             "to take batches of (features, labels), name their placeholders: TrainingConfig(features=..., labels=...)."
         )
-    if len(batch) not in (2, 2 if config.labels else 1):
+    named, arrays = Batch(), {}
+    for role, part in zip(Roles._fields, parts, strict=True):
+        names = getattr(roles, role)
+        if isinstance(part, Mapping):
+            named.update(by_name := {name_of(key): data for key, data in part.items()})
+            arrays[role] = [by_name.get(name) for name in names]
+            continue
+        arrays[role] = _listed(part, role, names)
+        named.update({n: x for n, x in zip(names, arrays[role], strict=False) if n is not None and x is not None})
+    if training and not roles.label_masks and any(mask is not None for mask in arrays["label_masks"]):
         raise FeedError(
-            f"a batch of (features, labels) has two parts, not {len(batch)}. "
-            "Several arrays of one kind go in a tuple: ((x1, x2), y)."
+            "the batch has a label mask, which the loss would ignore. Feed it to the loss's weights, with "
+            "TrainingConfig(label_masks=[placeholder]), or say that it is only for evaluations: label_masks=[None]."
         )
-    named: dict[str, Any] = {}
-    for role, names, part in zip(("features", "labels"), (config.features, config.labels), batch, strict=False):
-        if isinstance(part, dict):
-            named.update(batch_by_name(part, config, name_of))
-        elif len(names) == 1 and not (isinstance(part, tuple | list) and len(part) == 1 and _is_array(part[0])):
-            named[names[0]] = part
-        elif names:
-            if not isinstance(part, tuple | list) or len(part) != len(names):
-                raise FeedError(f"the {role} of a batch must be a tuple of {len(names)} arrays, for {listing(names)}.")
-            named.update(zip(names, part, strict=True))
+    named.labels, named.label_masks = arrays["labels"], arrays["label_masks"]
     return named
 
 
-def _is_array(data: Any) -> bool:
-    return hasattr(data, "__array__")
+def _parts(batch: Any, roles: Any) -> Sequence[Any]:
+    if isinstance(batch, DataSet):
+        return [None if part is None else (part,) for part in vars(batch).values()]
+    if isinstance(batch, MultiDataSet):
+        return list(vars(batch).values())
+    if not isinstance(batch, tuple | list):
+        if len(roles.features) == 1 and is_array(batch):
+            return (batch,), None, None, None
+        raise FeedError(f"a batch is a dict by placeholder name, or (features, labels), not a {type(batch).__name__}.")
+    if len(batch) not in (1, 2):
+        raise FeedError(
+            f"a batch of (features, labels) has two parts, not {len(batch)}. "
+            "Several arrays of one kind go in a tuple: ((x1, x2), y); masks go in a sdjax.DataSet."
+        )
+    return (*batch, None, None, None)[:4]
+
+
+def _listed(part: Any, role: str, names: Sequence[Any]) -> Sequence[Any]:
+    if part is None:
+        return ()
+    arrays = isinstance(part, tuple | list) and all(x is None or is_array(x) for x in part)
+    if not names:
+        return part if arrays else (part,)
+    if len(names) == 1 and not (isinstance(part, tuple) and len(part) == 1) and not (arrays and len(part) == 1):
+        return (part,)
+    if not isinstance(part, tuple | list) or len(part) != len(names):
+        wanted = listing(map(str, names))
+        raise FeedError(f"the {role} of a batch must be a tuple of {len(names)} arrays, for {wanted}.")
+    return part
+
+
+def is_array(data: Any) -> bool:
+    return hasattr(data, "__array__") and not isinstance(data, np.generic)

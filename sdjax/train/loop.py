@@ -1,69 +1,30 @@
 """The loop of `fit`: epochs, validation, and the order in which listeners hear of them."""
 
+import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from sdjax.ir.dtypes import HostArray
-from sdjax.ir.errors import ArgumentError, FeedError, count
+from sdjax.ir.dtypes import is_float
+from sdjax.ir.errors import FeedError
 from sdjax.ir.graph import Value
-from sdjax.listeners.protocol import At, Listener, ListenerResponse, Model, Operation
-from sdjax.listeners.records import History, Loss, LossCurve
-from sdjax.train.batches import as_batches, batch_by_name
+from sdjax.listeners.evaluating import HistoryListener
+from sdjax.listeners.processes import first_process_says
+from sdjax.listeners.protocol import At, Model, Operation
+from sdjax.listeners.records import History, Loss, Tally, curve_of
+from sdjax.lowering.feeds import prepare
+from sdjax.lowering.options import default_device
+from sdjax.train.audience import Audience
+from sdjax.train.batches import Batch, read_batch
 from sdjax.train.config import TrainingConfig
+from sdjax.train.progress import Progress, fingerprint
+from sdjax.train.sources import Source, ahead
 from sdjax.train.trainer import Trainer
 
-_CALLBACKS = [name for name in vars(Listener) if not name.startswith("_")]
-_OTHER_TIERS = (
-    "pre_update",
-    "activation_available",
-    "op_execution",
-    "pre_op_execution",
-    "required_variables",
-)
-_UNREAD = 1024  # losses that may wait on the device before the older half is added up
-
-
-class Audience:
-    """The listeners that are active in one operation. A listener is any object with some of the callbacks."""
-
-    def __init__(self, model: Model, listeners: list[Any], operation: Operation) -> None:
-        self.model, self.operation = model, operation
-        default = Listener().is_active
-        self._active = [each for each in listeners if getattr(each, "is_active", default)(operation)]
-
-    def hooks(self, name: str) -> list[Callable[..., Any]]:
-        """The overrides of one callback."""
-        found = [getattr(listener, name, None) for listener in self._active]
-        return [hook for hook in found if hook and getattr(hook, "__func__", None) is not getattr(Listener, name)]
-
-    def tell(self, name: str, *args: Any) -> list[Any]:
-        return [hook(self.model, *args) for hook in self.hooks(name)]
-
-    def stops(self, name: str, *args: Any) -> bool:
-        """Call every listener, and say whether one asks to stop."""
-        responses = [ListenerResponse(each) for each in self.tell(name, *args) if each is not None]
-        return ListenerResponse.STOP in responses
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        self.tell("operation_start", self.operation)
-        try:
-            yield
-        finally:
-            self.tell("operation_end", self.operation)
-
-
-def read_listeners(listeners: Any) -> list[Any]:
-    found = list(listeners) if isinstance(listeners, Iterable) else [] if listeners is None else [listeners]
-    for listener in found:
-        if isinstance(listener, type) or not any(hasattr(listener, name) for name in _CALLBACKS):
-            raise ArgumentError(f"{listener!r} is no listener: pass an instance of sdjax.listeners.Listener.")
-    return found
+_PREFETCH = 2  # batches, on an accelerator
 
 
 @dataclass
@@ -75,73 +36,163 @@ class Fit:
     config: Callable[[], TrainingConfig]  # asked at every step, since a listener may set another
     losses: tuple[Value, ...]
     name_of: Callable[[Any], str]
+    resolve: Callable[[str], Value]
+    prefetch: int | None
+    resume: bool | None
+    last_epoch: int = 0
 
-    def run(self, data: Any, epochs: int, validation: Any, frequency: int, listeners: Any) -> History:
-        epochs, frequency = count(epochs, "epochs"), count(frequency, "validation_frequency")
-        data, listeners = as_batches(data, "data", epochs), read_listeners(listeners)
-        if validation is not None:
-            validation = as_batches(validation, "validation", -(-epochs // frequency))
-        training = Audience(self.model, listeners, Operation.TRAINING)
-        validating = Audience(self.model, listeners, Operation.TRAINING_VALIDATION)
-        means: list[HostArray] = []
-        validation_means: list[HostArray] = []
+    def run(
+        self, data: Source, epochs: int, validation: Source | None, frequency: int, groups: list[list[Any]]
+    ) -> History:
+        config = self.config()
+        evaluations = HistoryListener(config.train_evaluations, config.validation_evaluations)
+        groups = [[evaluations] if config.train_evaluations or config.validation_evaluations else [], *groups]
+        training, validating = (
+            Audience(self.model, groups, operation, self.resolve, inside_out=True)
+            for operation in (Operation.TRAINING, Operation.TRAINING_VALIDATION)
+        )
+        self.last_epoch = config.epoch_count + epochs - 1
+        training.tell("fit_planned", epochs, data.batches)
+        means: list[dict[str, float]] = []
+        validation_means: list[dict[str, float]] = []
         validation_times: list[float] = []
         began = time.perf_counter()
         with self.trainer.guard.installed(), training.running():
             for epoch in range(epochs):
                 start = time.perf_counter()
-                training.tell("epoch_start", self._at())
-                means.append(self._pass(data, training))
-                stop = training.stops("epoch_end", self._at(), self._curve(means), _millis_since(start))
-                if validation is not None and epoch % frequency == 0 and not stop:
-                    start = time.perf_counter()
-                    with validating.running():
-                        validation_means.append(self._pass(validation, validating))
-                    validation_times.append(_millis_since(start))
-                    stop = training.stops("validation_done", self._at(), validation_times[-1])
-                self.config().epoch_count += 1
+                training.tell("epoch_start", self._at(data))
+                progress = self._train(data, training)
+                try:
+                    progress.finished = True
+                    means.append(progress.tally.means())
+                    stop = training.stops("epoch_end", self._at(data), curve_of(means), _millis_since(start))
+                    if validation is not None and epoch % frequency == 0 and not stop:
+                        start = time.perf_counter()
+                        with validating.running():
+                            self._pass(self._batches(validation), validating, tally := Tally(), validation.batches)
+                        validation_means.append(tally.means())
+                        validation_times.append(_millis_since(start))
+                        stop = training.stops("validation_done", self._at(data), validation_times[-1])
+                finally:
+                    with self.trainer.guard:
+                        self.config().epoch_count += 1
+                        self.trainer.progress = None
                 if stop:
                     break
-        return History(self._curve(means), self._curve(validation_means), _millis_since(began), validation_times)
+        names = [loss.name for loss in self.losses]
+        return History(
+            curve_of(means),
+            curve_of(validation_means, names),
+            _millis_since(began),
+            validation_times,
+            evaluations.training_evaluations,
+            evaluations.validation_evaluations,
+        )
 
-    def _pass(self, data: Iterable[Any], audience: Audience) -> HostArray:
-        """Go through `data` once, training or validating, and return the mean of each loss."""
-        model, operation, losses = self.model, audience.operation, self.losses
+    def _train(self, data: Source, audience: Audience) -> Progress:
+        """Train on what is left of this epoch."""
+        batches = self._batches(data)
+        first = next(batches)
+        config, old, layout = self.config(), self.trainer.progress, self.trainer.runtime.layout
+        progress = Progress(config.epoch_count, config.iteration_count, fingerprint(first))
+        done = 0
+        if old is not None and (old.loaded if self.resume is None else self.resume):
+            same = (old.epoch, old.fingerprint) == (progress.epoch, progress.fingerprint)
+            done = max(config.iteration_count - old.first_iteration, 0) if same else 0
+        if layout is not None and layout.spans_processes:
+            done = first_process_says(done)
+            if not layout.local_batches:
+                _require_one_batch(progress.fingerprint)
+        if done and old is not None:
+            progress.first_iteration, progress.tally = old.first_iteration, old.tally
+        self.trainer.progress = progress
+        self._pass(
+            itertools.islice(itertools.chain([first], batches), done, None), audience, progress.tally, data.batches
+        )
+        return progress
+
+    def _batches(self, data: Source) -> Iterator[Batch]:
+        empty = True
+        for item in data.epoch(self.config().epoch_count):
+            empty = False
+            yield read_batch(item, self.config(), self.name_of, training=True)
+        if empty:
+            raise FeedError(f"{data.role} gave no batch in epoch {self.config().epoch_count}.")
+
+    def _pass(self, batches: Iterable[Batch], audience: Audience, tally: Tally, length: int | None) -> None:
+        """Go through the batches once, training or validating."""
+        model, operation, losses, trainer = self.model, audience.operation, self.losses, self.trainer
         training = operation is Operation.TRAINING
         before, after = audience.hooks("iteration_start"), audience.hooks("iteration_done")
-        names = tuple(loss.name for loss in losses)
-        total, unread, seen = np.zeros(len(losses)), [], 0
-        asked = time.perf_counter()
-        for item in data:
+        heard, own = bool(before or after or audience.watchers), tuple(loss.name for loss in losses)
+        depth, watch, asked = self._depth(), None, time.perf_counter()
+        pairs = ahead(batches, self._sent, depth) if depth else ((batch, batch) for batch in batches)
+        for batch, feeds in pairs:
             config = self.config()
-            batch = batch_by_name(item, config, self.name_of)
-            if before or after:
-                at = At(config.epoch_count, config.iteration_count if training else seen, operation)
-                waited = _millis_since(asked)
-            for hook in before:
-                hook(model, at, batch, waited)
-            values = self.trainer.step(config, losses, batch) if training else self.trainer.measure(losses, batch)
+            if heard:
+                at = At(
+                    config.epoch_count,
+                    config.iteration_count if training else tally.batches,
+                    operation,
+                    length,
+                    self.last_epoch,
+                )
+                if before:
+                    waited = _millis_since(asked)
+                    for hook in before:
+                        hook(model, at, batch, waited)
+                    config = self.config()
+                watch = audience.watch(at, batch) if audience.watchers else None
+            if not training:
+                names, values = own, trainer.measure(losses, feeds, watch)
+            else:
+                values = (
+                    trainer.watched_step(config, losses, feeds, watch) if watch else trainer.step(config, losses, feeds)
+                )
+                names = own + trainer.score_names if config.regularization else own
+            tally.add(names, values)
             for hook in after:
                 hook(model, at, batch, Loss(names, values))
-            seen += 1
-            unread.append(values)
-            if len(unread) == _UNREAD:
-                total += _sum(unread[: _UNREAD // 2])
-                del unread[: _UNREAD // 2]
             asked = time.perf_counter()
-        if not seen:
-            raise FeedError(f"{'data' if training else 'validation'} gave no batch in epoch {self._at().epoch}.")
-        return (total + _sum(unread)) / seen
 
-    def _at(self) -> At:
-        return At(self.config().epoch_count, self.config().iteration_count, Operation.TRAINING)
+    def _depth(self) -> int:
+        """How many batches to send ahead. On a CPU there is nowhere to send them."""
+        runtime = self.trainer.runtime
+        if runtime.layout is not None and runtime.layout.spans_processes:
+            return 0
+        if self.prefetch is not None:
+            return self.prefetch
+        device = runtime.layout.mesh.devices.flat[0] if runtime.layout else runtime.device or default_device()
+        return 0 if device.platform == "cpu" else _PREFETCH
 
-    def _curve(self, means: list[HostArray]) -> LossCurve:
-        return LossCurve(tuple(loss.name for loss in self.losses), np.reshape(means, (-1, len(self.losses))))
+    def _sent(self, batch: Batch) -> tuple[Batch, dict[str, Any]]:
+        """A copy of the batch, and its feeds with the floats on their way. Indices stay for the host to check."""
+        runtime = self.trainer.runtime
+        own = Batch({name: data.copy() if type(data) is np.ndarray else data for name, data in batch.items()})
+        own.labels, own.label_masks = (
+            [x.copy() if type(x) is np.ndarray else x for x in each] for each in (batch.labels, batch.label_masks)
+        )
+        feeds = dict(own)
+        for name, data in own.items():
+            if (value := runtime.graph.get(name)) and is_float(value.type.dtype) and hasattr(data, "__array__"):
+                array = prepare(value, value.type, data, "the feed")
+                feeds[name] = runtime.layout.feed(value, array) if runtime.layout else runtime.place(array)
+        return own, feeds
+
+    def _at(self, data: Source) -> At:
+        return At(
+            self.config().epoch_count, self.config().iteration_count, Operation.TRAINING, data.batches, self.last_epoch
+        )
 
 
-def _sum(values: list[Any]) -> HostArray:
-    return np.array([np.asarray(each) for each in values], np.float64).sum(axis=0)
+def _require_one_batch(own: int) -> None:
+    from jax.experimental.multihost_utils import process_allgather
+
+    if len(set(process_allgather(np.int32(own)).tolist())) > 1:
+        raise FeedError(
+            "the processes gave fit different batches. Give each the same, of which it takes its part, or pass "
+            "local_batches=True if each loads its own part."
+        )
 
 
 def _millis_since(start: float) -> float:

@@ -18,8 +18,8 @@ def is_plain(leaf: Any) -> bool:
 class Packing:
     """Joins leaves like the given ones into one vector for each dtype, if they are few and small."""
 
-    def __init__(self, leaves: Sequence[Any]) -> None:
-        small = len(leaves) <= _MOST_LEAVES and sum(leaf.size for leaf in leaves) <= _MOST_ELEMENTS
+    def __init__(self, leaves: Sequence[Any], wanted: bool = True) -> None:
+        small = wanted and len(leaves) <= _MOST_LEAVES and sum(leaf.size for leaf in leaves) <= _MOST_ELEMENTS
         groups: dict[Any, list[int]] = {}
         for position, leaf in enumerate(leaves):
             groups.setdefault(str(leaf.dtype) if small and is_plain(leaf) else position, []).append(position)

@@ -1,4 +1,4 @@
-"""One training step as one jitted function, which takes over the memory of the weights it replaces."""
+"""One training step as jitted functions: whole, or in the parts between which listeners look."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -7,71 +7,101 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
-from sdjax.ir.graph import Value, VariableType
+from sdjax.ir.graph import Value
 from sdjax.lowering.checks import Check, float_dtype
 from sdjax.lowering.plan import Plan
+from sdjax.train.recipe import Clock, Tree, applied
 from sdjax.train.state import UpdaterState
+
+Arrays = list[Any]
 
 
 class Step(NamedTuple):
-    """`run(weights, updater buffers, frozen weights, feeds) -> (weights, updater buffers, losses, effects)`.
+    """`run(weights, updater buffers, frozen weights, feeds, clock) -> (weights, updater buffers, losses, effects)`.
 
-    Where a check on computed indices fails, it returns the weights and the buffers unchanged. The effects
-    are None if there are none.
+    It takes over the memory of what it replaces. Where a check on computed indices fails, it returns the weights and
+    the buffers unchanged. The effects are None if there are none.
     """
 
     run: Any
     feed_checks: list[Check]  # for the host to make before it calls `run`
 
 
-def frozen_weights(plan: Plan) -> list[Value]:
-    return [value for value in plan.weights if value.kind is VariableType.CONSTANT]
+class Stepper:
+    """Traces the steps that minimise the first `losses` outputs of a plan."""
+
+    def __init__(self, plan: Plan, losses: int, forward: Callable[..., Any], state: UpdaterState) -> None:
+        self._plan, self._losses, self._forward = plan, plan.outputs[:losses], forward
+        self._optimizer, self._structure, self._packing = state.optimizer, state.structure, state.packing
+        self._frozen = frozen_weights(plan, state)
+        self._layout = state.layout
+
+    def compile(self, arguments: Sequence[Any]) -> Step:
+        """The whole step, for arguments like these."""
+        feed_checks: list[Check] = []
+
+        def step(weights: Arrays, buffers: Arrays, frozen: Arrays, feeds: Arrays, clock: Any) -> Any:
+            objective = functools.partial(self._objective, frozen=frozen, feeds=feeds)
+            grads, (values, effects) = jax.grad(objective, has_aux=True)(self._params(weights))
+
+            def update() -> Any:
+                return self.finish(weights, buffers, frozen, feeds, clock, values, grads)[:2]
+
+            reported = self._optimizer.reported(values, self._params(weights), Clock(*clock))
+            feed_checks[:] = [check for check in effects.checks if check.feed is not None]
+            computed = [check for check in effects.checks if check.feed is None]
+            rest = effects._replace(checks=computed) if computed or effects.updates else None
+            if not computed:
+                return *update(), reported, rest
+            valid = jnp.stack([check.holds() for check in computed]).all()
+            return *jax.lax.cond(valid, update, lambda: (weights, buffers)), reported, rest
+
+        compiled = self.jit(step, *arguments[:2], more=2).lower(*arguments).compile()
+        if any(leaf.dtype.itemsize > 4 for leaf in jax.tree.leaves(arguments)):
+            return Step(functools.partial(_call_in_64_bits, compiled), feed_checks)
+        return Step(compiled, feed_checks)  # with no argument that JAX might narrow, the call needs no scope
+
+    def jit(self, function: Callable[..., Any], weights: Arrays, buffers: Arrays, more: int) -> Any:
+        """Jit a function from weights and buffers to their successors, which lie where they lay, and `more` results."""
+        if self._layout is None:
+            return jax.jit(function, donate_argnums=(0, 1))
+        shardings = ([x.sharding for x in weights], [x.sharding for x in buffers], *[self._layout.sharding(None)] * more)
+        return jax.jit(function, donate_argnums=(0, 1), out_shardings=shardings)
+
+    def propose(
+        self, weights: Arrays, buffers: Arrays, frozen: Arrays, feeds: Arrays, clock: Any, values: Any, grads: Tree
+    ) -> tuple[Tree, Arrays, Any, Any]:
+        """The updates, the next buffers, the losses to report, and whether the updates are due."""
+        params, state = self._params(weights), self._structure.unflatten(self._packing.unpack(buffers))
+        updates, state, due = self._optimizer.propose(
+            params, state, grads, values.sum(), lambda at: self._objective(at, frozen, feeds)[0], Clock(*clock)
+        )
+        reported = self._optimizer.reported(values, params, Clock(*clock))
+        return updates, self._packing.pack(jax.tree.leaves(state), jnp), reported, due
+
+    def apply(self, weights: Arrays, buffers: Arrays, updates: Tree) -> tuple[Arrays, Arrays]:
+        return list(applied(self._params(weights), updates).values()), buffers
+
+    def finish(self, weights: Arrays, *rest: Any) -> tuple[Arrays, Arrays, Any]:
+        """`propose` and `apply`."""
+        updates, buffers, reported, _ = self.propose(weights, *rest)
+        return *self.apply(weights, buffers, updates), reported
+
+    def _params(self, weights: Arrays) -> Tree:
+        return dict(zip(self._optimizer.names, weights, strict=True))
+
+    def _objective(self, params: Tree, frozen: Arrays, feeds: Arrays) -> Any:
+        trained = (params[name] for name in self._optimizer.names)
+        stored = dict(zip((*self._optimizer.variables, *self._frozen), (*trained, *frozen), strict=True))
+        results, effects = self._forward([stored[value] for value in self._plan.weights], feeds)
+        values = sums(self._losses, results)
+        return values.sum(), (values, effects)
 
 
-def compile_step(plan: Plan, forward: Callable[..., Any], state: UpdaterState, arguments: Sequence[Any]) -> Step:
-    """The step that minimises the outputs of `plan`, for arguments like these."""
-    variables, frozen, names, structure = state.variables, frozen_weights(plan), state.names, state.structure
-    packing = state.packing
-    updater = optax.with_extra_args_support(state.updater)
-    feed_checks: list[Check] = []
-
-    def step(weights: list[Any], buffers: list[Any], constants: list[Any], feeds: list[Any]) -> Any:
-        def objective(params: dict[str, Any]) -> Any:
-            stored = dict(zip((*variables, *frozen), (*(params[n] for n in names), *constants), strict=True))
-            results, effects = forward([stored[value] for value in plan.weights], feeds)
-            values = _sums(plan.outputs, results)
-            return values.sum(), (values, effects)
-
-        params = dict(zip(names, weights, strict=True))
-        (total, (values, effects)), grads = jax.value_and_grad(objective, has_aux=True)(params)
-
-        def update() -> Any:
-            leaves = packing.unpack(buffers)
-            # Line searches and plateau schedules ask for the extra arguments; other updaters ignore them.
-            extra = {"value": total, "grad": grads, "value_fn": lambda params: objective(params)[0]}
-            with jax.numpy_dtype_promotion("standard"):  # which optax is written for
-                updates, new_state = updater.update(grads, structure.unflatten(leaves), params, **extra)
-                new_params = optax.apply_updates(params, updates)
-            # A 64-bit schedule must not widen the state: it could not be donated, and would compile again.
-            pairs = zip(jax.tree.leaves(new_state), leaves, strict=True)
-            return [new_params[name] for name in names], packing.pack(
-                [jnp.asarray(new, old.dtype) for new, old in pairs], jnp
-            )
-
-        feed_checks[:] = [check for check in effects.checks if check.feed is not None]
-        computed = [check for check in effects.checks if check.feed is None]
-        rest = effects._replace(checks=computed) if computed or effects.updates else None
-        if not computed:
-            return *update(), values, rest
-        valid = jnp.stack([check.holds() for check in computed]).all()
-        return *jax.lax.cond(valid, update, lambda: (weights, buffers)), values, rest
-
-    compiled = jax.jit(step, donate_argnums=(0, 1)).lower(*arguments).compile()
-    if any(leaf.dtype.itemsize > 4 for leaf in jax.tree.leaves(arguments)):
-        return Step(functools.partial(_call_in_64_bits, compiled), feed_checks)
-    return Step(compiled, feed_checks)  # with no argument that JAX might narrow, the call needs no scope
+def frozen_weights(plan: Plan, state: UpdaterState) -> list[Value]:
+    trained = set(state.optimizer.variables)
+    return [value for value in plan.weights if value not in trained]
 
 
 def _call_in_64_bits(compiled: Any, *arguments: Any) -> Any:
@@ -82,14 +112,34 @@ def _call_in_64_bits(compiled: Any, *arguments: Any) -> Any:
 def summing(plan: Plan, forward: Callable[..., Any]) -> Callable[..., Any]:
     """`forward`, giving the losses as a step does."""
 
-    def losses(weights: list[Any], feeds: list[Any]) -> Any:
+    def losses(weights: Arrays, feeds: Arrays) -> Any:
         results, effects = forward(weights, feeds)
-        return _sums(plan.outputs, results), effects
+        return sums(plan.outputs, results), effects
 
     return losses
 
 
-def _sums(losses: Sequence[Value], results: Sequence[jax.Array]) -> jax.Array:
-    """Each loss summed over its elements, in float32 or wider."""
-    wide = any(float_dtype(loss, result) == np.float64 for loss, result in zip(losses, results, strict=True))
-    return jnp.stack([result.astype(np.float64 if wide else np.float32).sum() for result in results])
+def differentiating(plan: Plan, losses: int, wrt: Sequence[Value], forward: Callable[..., Any]) -> Callable[..., Any]:
+    """`forward`, giving the losses, its other outputs, the gradients for `wrt`, and what it assigns."""
+
+    def backward(weights: Arrays, feeds: Arrays) -> Any:
+        def nudged(zeros: Arrays) -> Any:
+            results, effects = forward(weights, feeds, dict(zip(wrt, zeros, strict=True)))
+            values = sums(plan.outputs[:losses], results)
+            return values.sum(), (values, results[losses:], effects)
+
+        known = dict(zip(plan.weights, weights, strict=True))
+        if not all(value in known for value in wrt):
+            known |= zip(plan.outputs, jax.eval_shape(forward, weights, feeds)[0], strict=True)
+        zeros = [jnp.zeros(known[value].shape, float_dtype(value, known[value])) for value in wrt]
+        grads, (values, others, effects) = jax.grad(nudged, has_aux=True)(zeros)
+        return (values, others, grads, effects.updates), effects._replace(updates=[])
+
+    return backward
+
+
+def sums(losses: Sequence[Value], results: Sequence[Any], xp: Any = jnp) -> Any:
+    """Each loss, of the first results, summed over its elements in float32 or wider."""
+    pairs = list(zip(losses, results, strict=False))
+    wide = np.float64 in [float_dtype(loss, result) for loss, result in pairs]
+    return xp.stack([result.astype(np.float64 if wide else np.float32).sum() for _, result in pairs])

@@ -7,20 +7,28 @@ from typing import Any
 import jax
 import numpy as np
 
-from sdjax.ir.errors import GraphError, listing
+from sdjax.ir.dtypes import BFLOAT16
 from sdjax.ir.graph import Value, VariableType
 from sdjax.lowering.checks import verify
+from sdjax.lowering.effects import Effects
 from sdjax.lowering.feeds import prepare
+from sdjax.lowering.frame import Mode
 from sdjax.lowering.keys import key_data
-from sdjax.lowering.plan import Plan
-from sdjax.lowering.runtime import Runtime, program
+from sdjax.lowering.plan import KEY, Plan
+from sdjax.lowering.runtime import Inputs, Runtime, program
+from sdjax.lowering.sharding import to_host
+from sdjax.lowering.stepwise import Stepwise
 from sdjax.ops.context import offender
 from sdjax.train.config import TrainingConfig
 from sdjax.train.interrupts import InterruptGuard
-from sdjax.train.state import UpdaterState
-from sdjax.train.step import Step, compile_step, frozen_weights, summing
+from sdjax.train.progress import Progress
+from sdjax.train.recipe import Clock, Optimizer, Recipe
+from sdjax.train.state import Snapshot, UpdaterState
+from sdjax.train.step import Step, Stepper, differentiating, frozen_weights, summing, sums
+from sdjax.train.watching import Watch, watched_output
 
 Batch = Mapping[str, Any]
+Losses = tuple[Value, ...]
 
 
 @dataclass(slots=True)
@@ -33,22 +41,22 @@ class _Ready:
     state: UpdaterState
     weights: list[Any]
     frozen: list[Any]
-    keys: tuple[str, ...]
+    keys: tuple[str, ...] | None  # of the batches that it serves; None if each must be looked at afresh
     expected: list[tuple[Value, tuple[int, ...]]]  # each feed's placeholder and shape
     ranges: list[tuple[int, int, int]]  # a feed's position, and the bounds on its elements
 
-    def feeds_from(self, batch: Batch) -> list[Any] | None:
+    def feeds_from(self, batch: Batch, runtime: Runtime, iteration: int) -> list[Any] | None:
         """The step's feeds, or None if this batch is not like the last."""
-        if tuple(batch) != self.keys or self.plan.fixed or self.plan.random or self.plan.unbounded:
+        if tuple(batch) != self.keys:
             return None
         feeds = []
         for value, shape in self.expected:
-            data = batch[value.name]
-            if type(data) is not np.ndarray or data.shape != shape:
+            data = key_data(runtime.seed, "training", iteration) if value is KEY else batch[value.name]
+            if type(data) is not np.ndarray or data.dtype is not value.type.dtype:
+                data = runtime._reachable(value, prepare(value, value.type, data, "the feed"))
+            if data.shape != shape:
                 return None
-            feeds.append(
-                data.copy() if data.dtype is value.type.dtype else _own(prepare(value, value.type, data, "the feed"))
-            )
+            feeds.append(data.copy() if type(data) is np.ndarray else data)
         return feeds
 
 
@@ -58,79 +66,202 @@ class Trainer:
     def __init__(self, runtime: Runtime, resolve: Callable[[Batch], dict[Value, Any]]) -> None:
         self.runtime, self._resolve = runtime, resolve
         self.guard = InterruptGuard()
-        self.state: UpdaterState | None = None
+        self.state: UpdaterState | Snapshot | None = None
+        self.progress: Progress | None = None  # of an epoch that is under way or was broken off
+        self._checked: Plan | None = None  # what the state is known to suit
         self._ready: _Ready | None = None
 
-    def step(self, config: TrainingConfig, losses: tuple[Value, ...], batch: Batch) -> jax.Array:
+    @property
+    def score_names(self) -> tuple[str, ...]:
+        """What the last step reported after its losses."""
+        assert isinstance(self.state, UpdaterState)
+        return self.state.optimizer.score_names
+
+    def snapshot(self) -> Snapshot | None:
+        return self.state.snapshot() if isinstance(self.state, UpdaterState) else self.state
+
+    def set_state(self, state: Snapshot | None) -> None:
+        self.state, self._ready = state, None
+
+    def regularization_score(self, config: TrainingConfig, losses: Losses) -> float:
+        optimizer = Optimizer(config._recipe, self.runtime.graph, self.runtime.plan(losses))
+        params = dict(zip(optimizer.names, self.runtime.weights(optimizer.variables), strict=True))
+        return float(optimizer.reported(np.zeros(0), params, Clock(config.iteration_count, config.epoch_count)).sum())
+
+    def step(self, config: TrainingConfig, losses: Losses, batch: Batch) -> jax.Array:
         """Update the weights on one batch, and return its losses without waiting for them."""
-        runtime, ready = self.runtime, self._ready
+        runtime, ready, iteration = self.runtime, self._ready, config.iteration_count
         with runtime.lock:
-            stamp = (runtime.graph.revision, runtime.writes, id(config.updater), losses)
-            if ready is None or ready.stamp != stamp or (feeds := ready.feeds_from(batch)) is None:
+            stamp = (runtime.writes, runtime.graph.revision, config._recipe, losses)
+            if ready is None or ready.stamp != stamp or (feeds := ready.feeds_from(batch, runtime, iteration)) is None:
                 ready, feeds = self._prepare(stamp, config, losses, batch)
             for position, low, high in ready.ranges:
                 if offender(np.asarray(feeds[position]), low, high) is not None:
                     verify(ready.step.feed_checks, dict(zip(ready.plan.feeds, feeds, strict=True)))
-            state = ready.state
+            if runtime.layout is not None:
+                feeds = runtime.feeds(ready.plan, dict(zip(ready.plan.feeds, feeds, strict=True)))
+            state, clock = ready.state, _clock(config)
             with self.guard:
                 ready.weights, state.buffers, values, effects = ready.step.run(
-                    ready.weights, state.buffers, ready.frozen, feeds
+                    ready.weights, state.buffers, ready.frozen, feeds, clock
                 )
-                runtime.graph.arrays.update(zip(state.variables, ready.weights))  # noqa: B905
+                runtime.graph.arrays.update(zip(state.optimizer.variables, ready.weights))  # noqa: B905
                 if effects is not None:
-                    runtime.commit(effects, {})
+                    self._commit(effects)
+                    ready.weights, ready.frozen = self._weights(ready.plan, state)
+                    ready.stamp = (runtime.writes, *stamp[1:])
                 vars(config)["iteration_count"] += 1  # past the checks that are meant for users
         return values
 
-    def measure(self, losses: tuple[Value, ...], batch: Batch) -> jax.Array:
+    def watched_step(self, config: TrainingConfig, losses: Losses, batch: Batch, watch: Watch) -> jax.Array:
+        """A step in parts, between which listeners get its arrays. Nothing changes until all have had them."""
+        runtime, count = self.runtime, len(losses)
+        with runtime.lock:
+            fed = self._resolve(batch)
+            state = self._state_for(runtime.plan(losses, fed), config._recipe)
+            variables, names = state.optimizer.variables, state.optimizer.names
+            plan = runtime.plan((*losses, *watch.activations, *watch.gradients), fed)
+            inputs, mode = self._inputs(plan, config, fed)
+            forward, wrt = program(plan, inputs.fixed, mode), tuple(dict.fromkeys((*variables, *watch.gradients)))
+            if watch.op_by_op:
+                ops = Stepwise(runtime, plan, inputs, watch.observe, wrt)
+                results, effects = ops.forward(mode)
+                values, assigned = sums(losses, list(map(to_host, results[:count])), np), effects.updates
+                watch.give_activations(results[count:])
+                grads = ops.backward(dict.fromkeys(losses))
+            else:
+                values, others, found, assigned = runtime.execute(
+                    plan, inputs, ("backward", mode, count, wrt), lambda: differentiating(plan, count, wrt, forward)
+                )
+                watch.give_activations(others)
+                grads = dict(zip(wrt, found, strict=True))
+            watch.give_gradients(grads, variables)
+            stepper = Stepper(plan, count, forward, state)
+
+            def run(part: str, make: Callable[[], Any], *arguments: Any) -> Any:
+                with runtime.scope(plan):
+                    purpose = (part, config._recipe, state.layout, mode, count)
+                    return runtime.executables.find(plan, purpose, *inputs, make)(*arguments)
+
+            weights, frozen = self._weights(plan, state)
+            by_name = {name: grads[value] for name, value in zip(names, variables, strict=True)}
+            rest = frozen, runtime.feeds(plan, inputs.feeds), _clock(config), values, by_name
+            if watch.wants_updates:
+                updates, buffers, values, due = run(
+                    "propose", lambda: jax.jit(stepper.propose), weights, state.buffers, *rest
+                )
+                for name, value in zip(names, variables, strict=True) if due else ():
+                    updates[name] = watch.give_update(value, updates[name])
+                weights = runtime.weights(variables)  # a listener may have set some
+            self._ready = None
+            with self.guard:
+                if watch.wants_updates:
+                    weights, state.buffers = run(
+                        "apply",
+                        lambda: stepper.jit(stepper.apply, weights, state.buffers, 0),
+                        weights,
+                        buffers,
+                        updates,
+                    )
+                else:
+                    weights, state.buffers, values = run(
+                        "finish",
+                        lambda: stepper.jit(stepper.finish, weights, state.buffers, 1),
+                        weights,
+                        state.buffers,
+                        *rest,
+                    )
+                runtime.graph.arrays.update(zip(variables, weights, strict=True))
+                self._commit(Effects([], assigned))
+                config.iteration_count += 1
+        return values
+
+    def measure(self, losses: Losses, batch: Batch, watch: Watch | None) -> Any:
         """The losses on one batch, with no update."""
-        runtime = self.runtime
-        plan = runtime.plan(losses)
-        mode = runtime.mode()
-        inputs = runtime.inputs(plan, self._resolve(batch), mode)
+        runtime, fed = self.runtime, self._resolve(batch)
+        if watch is not None:
+            return sums(losses, watched_output(runtime, losses, fed, watch, commit=False), np)
+        plan, mode = runtime.plan(losses, fed), runtime.mode()
+        inputs = runtime.inputs(plan, fed, mode)
         mode = runtime.counted(plan, inputs, mode)
         inputs.feeds.update({value: _own(feed) for value, feed in inputs.feeds.items()})
         return runtime.execute(
             plan, inputs, ("losses", mode), lambda: summing(plan, program(plan, inputs.fixed, mode)), commit=False
         )
 
-    def _prepare(
-        self, stamp: tuple[Any, ...], config: TrainingConfig, losses: tuple[Value, ...], batch: Batch
-    ) -> tuple[_Ready, list[Any]]:
+    def _inputs(self, plan: Plan, config: TrainingConfig, fed: Mapping[Value, Any]) -> tuple[Inputs, Mode]:
         runtime = self.runtime
-        plan = runtime.plan(losses)
-        mode = runtime.mode(training=True)
-        key = key_data(runtime.seed, "training", config.iteration_count)
-        inputs = runtime.inputs(plan, self._resolve(batch), mode, key)
+        mode = runtime.mode(training=True, **mode_options(config._recipe))
+        inputs = runtime.inputs(plan, fed, mode, key_data(runtime.seed, "training", config.iteration_count))
+        inputs.feeds.update({value: _own(feed) for value, feed in inputs.feeds.items()})
         mode = runtime.counted(plan, inputs, mode._replace(reverse=True))
-        feeds = [_own(inputs.feeds[value]) for value in plan.feeds]
+        return inputs, mode._replace(remat=config.remat)
+
+    def _prepare(
+        self, stamp: tuple[Any, ...], config: TrainingConfig, losses: Losses, batch: Batch
+    ) -> tuple[_Ready, list[Any]]:
+        runtime, fed = self.runtime, self._resolve(batch)
+        plan = runtime.plan(losses, fed)
+        inputs, mode = self._inputs(plan, config, fed)
+        feeds, state = [inputs.feeds[value] for value in plan.feeds], self._state_for(plan, config._recipe)
         with runtime.scope(plan):
-            state = self._state_for(plan, config.updater)
-            weights, frozen = runtime.weights(state.variables), runtime.weights(frozen_weights(plan))
+            weights, frozen = self._weights(plan, state)
 
             def make() -> Step:
-                forward = program(plan, inputs.fixed, mode)
-                return compile_step(plan, forward, state, (weights, state.buffers, frozen, feeds))
+                stepper = Stepper(plan, len(losses), program(plan, inputs.fixed, mode), state)
+                return stepper.compile(
+                    (weights, state.buffers, frozen, runtime.feeds(plan, inputs.feeds), _clock(config))
+                )
 
-            step = runtime.executables.find(plan, (state.identity, mode), *inputs, make)
-        expected = [(value, feed.shape) for value, feed in zip(plan.feeds, feeds, strict=True)]
+            step = runtime.executables.find(plan, (config._recipe, state.layout, mode), *inputs, make)
+        plain = not (plan.fixed or plan.stages or plan.unbounded) and all(
+            value is KEY
+            or (
+                value.kind is VariableType.PLACEHOLDER
+                and value.name in batch
+                and isinstance(feed, np.ndarray | jax.Array)
+            )
+            for value, feed in zip(plan.feeds, feeds, strict=True)
+        )
+        expected = [(value, feed.shape) for value, feed in zip(plan.feeds, feeds, strict=True)] if plain else []
         ranges = [(plan.feeds.index(check.feed), *check.bounds[:2]) for check in step.feed_checks]
-        self.state = state
-        self._ready = _Ready(stamp, plan, step, state, weights, frozen, tuple(batch), expected, ranges)
+        self._ready = _Ready(
+            stamp, plan, step, state, weights, frozen, tuple(batch) if plain else None, expected, ranges
+        )
         return self._ready, feeds
 
-    def _state_for(self, plan: Plan, updater: Any) -> UpdaterState:
-        """The updater's state, looked at again if the updater or the graph has changed since the last step."""
-        if self._ready is not None and self._ready.plan is plan and self._ready.state.updater is updater:
-            return self._ready.state
-        trained = set(plan.weights)
-        variables = [value for value in self.runtime.graph.of_kind(VariableType.VARIABLE) if value in trained]
-        if not variables:
-            raise GraphError(
-                f"nothing to train: no variable takes part in {listing(loss.name for loss in plan.outputs)}. "
-                "Make some with sd.var or sd.convert_to_variables."
-            )
-        return UpdaterState.start(self.runtime, updater, variables, self.state)
+    def _weights(self, plan: Plan, state: UpdaterState) -> tuple[list[Any], list[Any]]:
+        return self.runtime.weights(state.optimizer.variables), self.runtime.weights(frozen_weights(plan, state))
+
+    def _commit(self, effects: Effects) -> None:
+        runtime = self.runtime
+        runtime.commit(effects, {})
+        if runtime.layout is not None:
+            runtime.graph.arrays |= {
+                each.value: runtime.layout.place(each.array, each.value) for each in effects.updates
+            }
+
+    def _state_for(self, plan: Plan, recipe: Recipe) -> UpdaterState:
+        """The updater's state, made again if the config, the graph or the devices have changed since the last step."""
+        runtime, state = self.runtime, self.state
+        if isinstance(state, UpdaterState) and (self._checked, state.optimizer.recipe, state.layout) == (
+            plan,
+            recipe,
+            runtime.layout,
+        ):
+            return state
+        with runtime.scope(plan):
+            state = UpdaterState.start(runtime, Optimizer(recipe, runtime.graph, plan), self.snapshot())
+        self.state, self._checked, self._ready = state, plan, None
+        return state
+
+
+def mode_options(recipe: Recipe) -> dict[str, Any]:
+    return {"autocast": BFLOAT16 if recipe.mixed_precision else None}
+
+
+def _clock(config: TrainingConfig) -> Any:
+    return np.array((config.iteration_count, config.epoch_count), np.int32)
 
 
 def _own(feed: Any) -> Any:

@@ -105,15 +105,6 @@ def test_a_listener_may_set_weights_and_its_exception_keeps_the_last_step():
     assert recorder.calls[-1] == "end training"
 
 
-def test_a_callback_that_would_never_be_called_is_refused():
-    class Clipper(Listener):
-        def pre_update(self, sd, at, variable, update):
-            return update
-
-    with pytest.raises(sdjax.UnsupportedError, match="pre_update"):
-        trainable().fit(DATA, listeners=[Clipper()])
-
-
 def test_score_listener(capsys):
     history = trainable().fit(DATA, epochs=4, listeners=[ScoreListener(3)])
     printed = capsys.readouterr().out

@@ -1,0 +1,80 @@
+"""Loading a file in the native format."""
+
+import mmap
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from sdjax.api.samediff import SameDiff
+from sdjax.api.tensors import flatten_names
+from sdjax.importers.limits import Limits
+from sdjax.ir.copying import copy_into, reachable
+from sdjax.ir.errors import ArgumentError, ModelFileError
+from sdjax.ir.graph import Graph, Value
+from sdjax.ir.stored import StoredModel
+from sdjax.lowering.cache import CAPACITY
+from sdjax.serde import native
+
+_MAP_FROM = 32 << 20  # bytes. A smaller file is read, so that nothing that happens to it later can matter.
+_AS_SAVED: Any = object()
+
+
+def is_native(start: bytes) -> bool:
+    """Whether a file begins as ours do. One byte may be off, so that the error is about damage."""
+    return sum(a == b for a, b in zip(start, native.MAGIC, strict=False)) >= max(min(len(start), 7), 1)
+
+
+def load_native(
+    source: Any,
+    label: str,
+    *,
+    outputs: str | Iterable[str] | None = None,
+    load_updater_state: bool = True,
+    updater: Any = None,
+    memory_map: bool = True,
+    limits: Limits | None = None,
+    seed: int | None = None,
+    device: Any = None,
+    precision: Any = _AS_SAVED,
+    max_executables: int = CAPACITY,
+) -> SameDiff:
+    """The graph in some bytes, or at a path."""
+    model = native.read(source if isinstance(source, bytes) else _contents(source, label, memory_map), label, limits)
+    if outputs is not None:
+        model = _cut(model, [getattr(name, "name", name) for name in flatten_names(outputs)])
+    if model.training is not None and not load_updater_state:
+        model.training.state = None
+    model.seed = model.seed if seed is None else seed
+    model.precision = model.precision if precision is _AS_SAVED else precision
+    sd = SameDiff._restored(model, device, max_executables)
+    if updater is not None:
+        if sd.training_config is None:
+            raise ArgumentError(f"updater= goes into a saved training config, but {label} has none.")
+        sd.training_config.updater = updater
+    return sd
+
+
+def _contents(path: Any, label: str, memory_map: bool) -> bytes | mmap.mmap:
+    try:
+        with open(path, "rb") as file:
+            if memory_map and os.fstat(file.fileno()).st_size >= _MAP_FROM:
+                try:
+                    return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                except OSError:
+                    pass  # some file systems cannot
+            return file.read()
+    except OSError as error:
+        raise ModelFileError(f"cannot read {label}: {error.strerror}.") from None
+
+
+def _cut(model: StoredModel, names: list[str]) -> StoredModel:
+    """What some tensors need. It is for running, so the training config stays behind."""
+    if not names:
+        raise ArgumentError("outputs= must name at least one tensor.")
+    source, graph, copies = model.graph, Graph(), dict[Value, Value]()
+    wanted = [source[name] for name in names]
+    copy_into(graph, source, reachable(wanted), copies, lambda value: value.name)
+    graph.outputs = [copies[value] for value in dict.fromkeys(wanted)]
+    graph.aliases = {name: copies[value] for name, value in source.aliases.items() if value in copies}
+    graph.attachments = source.attachments
+    return StoredModel(graph, model.seed, model.draws, model.precision)

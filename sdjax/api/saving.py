@@ -1,0 +1,183 @@
+"""The part of `SameDiff` that writes it to files and bytes."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import io
+import os
+from collections.abc import Callable, Mapping
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, cast
+
+from sdjax.api.running import Names
+from sdjax.api.tensors import flatten_names
+from sdjax.api.training import Training
+from sdjax.ir.errors import ArgumentError, ModelFileError, SdjaxError, UnknownNameError, did_you_mean, listing
+from sdjax.ir.graph import Value, VariableType
+from sdjax.ir.stored import StoredModel, StoredTraining
+from sdjax.lowering.feeds import prepare
+from sdjax.lowering.sharding import to_host
+from sdjax.serde import native
+from sdjax.serde.atomic import as_path, replacing
+from sdjax.serde.weights import can_hold, read_weights, write_weights
+from sdjax.train.config import from_plain, to_plain
+from sdjax.train.progress import Progress
+from sdjax.train.recipe import matching
+from sdjax.train.state import Snapshot
+
+if TYPE_CHECKING:
+    from sdjax.api.samediff import SameDiff
+
+_FORMATS = {"native": "native", "sdjax": "native", "onnx": "onnx", "samediff": "samediff", "fb": "samediff"}
+
+
+def call_with(function: Callable[..., Any], what: str, *arguments: Any, **options: Any) -> Any:
+    """Call a format's reader or writer with a user's options, which it may not have."""
+    known = inspect.signature(function).parameters
+    if not any(each.kind is each.VAR_KEYWORD for each in known.values()):
+        for name in options.keys() - list(known)[len(arguments) :]:
+            hint = did_you_mean(name, list(known)[len(arguments) :])
+            raise ArgumentError(f"{name}= does not apply to {what}.{hint}")
+    return function(*arguments, **options)
+
+
+class Saving(Training):
+    """A base of `SameDiff`."""
+
+    def save(self, path: Any, save_updater_state: bool = True, *, format: str | None = None, **options: Any) -> None:
+        """Write the graph and its weights. The file appears whole or not at all, and an old one stays until then.
+
+        Args:
+            path: A path or a binary file. The suffix .onnx means ONNX, .fb Java's format, and any other the native one.
+            save_updater_state: The native and Java formats keep the training config and its counters, and with
+                this the updater's state, so that `fit` goes on where it stopped.
+            format: "native", "onnx" or "samediff", whatever the suffix.
+            options: For ONNX: `outputs`, `opset` and `external_data`.
+        """
+        name = getattr(path, "name", "") if hasattr(path, "write") else as_path(path)
+        suffix = os.path.splitext(name)[1].lower() if isinstance(name, str | os.PathLike) else ""
+        chosen = {".onnx": "onnx", ".fb": "samediff"}.get(suffix, "native") if format is None else format
+        if (chosen := _FORMATS.get(str(chosen).lower().lstrip("."), "")) == "":
+            raise ArgumentError(f'format must be "native", "onnx" or "samediff", not {format!r}.')
+        if not isinstance(save_updater_state, bool):
+            raise ArgumentError(f"save_updater_state must be True or False, not {save_updater_state!r}.")
+        if options.get("outputs") is not None:
+            options["outputs"] = [self._name_of(each) for each in flatten_names(options["outputs"])]
+        with self._runtime.lock:
+            model = self._stored(save_updater_state and chosen != "onnx")
+            if chosen == "onnx":
+                call_with(import_module("sdjax.serde.onnx").write, "ONNX", model, path, **options)
+            elif chosen == "samediff":
+                data = call_with(import_module("sdjax.serde.samediff").to_bytes, "Java's format", model, **options)
+                with replacing(path) as file:
+                    file.write(data)
+            elif options:
+                raise ArgumentError(
+                    f"{min(options)}= does not apply to the native format, which holds the whole graph."
+                )
+            else:
+                with replacing(path) as file:
+                    native.write(model, file, f"sdjax {import_module('sdjax').__version__}")
+
+    def as_flat_buffers(self, save_updater_state: bool = True, *, format: str = "native") -> bytes:
+        """What `save` would write."""
+        self.save(file := io.BytesIO(), save_updater_state, format=format)
+        return file.getvalue()
+
+    def as_flat_file(self, path: Any, save_updater_state: bool = True) -> None:
+        """Write Java's format, whatever the suffix."""
+        self.save(path, save_updater_state, format="samediff")
+
+    @staticmethod
+    def load(path: Any, load_updater_state: bool = True, **options: Any) -> SameDiff:
+        """`sdjax.load`, under Java's name."""
+        return import_module("sdjax.api.loading").load(path, load_updater_state=load_updater_state, **options)
+
+    from_flat_buffers = from_flat_file = load
+
+    @staticmethod
+    def import_frozen_tf(path: Any, **options: Any) -> SameDiff:
+        """`sdjax.import_tensorflow`, under Java's name."""
+        return import_module("sdjax.api.tensorflow_loading").import_tensorflow(path, **options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return import_module("sdjax.api.loading").load, (self.as_flat_buffers(),)
+
+    def save_weights(self, path: Any, names: Names | None = None) -> None:
+        """Write stored tensors to a safetensors file, by name.
+
+        Args:
+            names: Names or patterns. By default, all variables and constants but literals and those of strings.
+        """
+        with self._runtime.lock:
+            values = self._savable() if names is None else self._matching(names)
+            write_weights({value.name: to_host(self._graph.arrays[value]) for value in values}, path)
+
+    def load_weights(self, path: Any, *, strict: bool = True) -> list[str]:
+        """Set stored tensors from a safetensors file or a dict, all or none, and return their names.
+
+        Args:
+            strict: Refuse a name that is no stored tensor's, and a file that lacks one of the variables.
+        """
+        graph = self._graph
+        arrays = {self._name_of(k): x for k, x in path.items()} if isinstance(path, Mapping) else read_weights(path)
+        found = {value: array for name, array in arrays.items() if (value := graph.get(name)) and value.stored}
+        unknown = [name for name in arrays if graph.get(name) not in found]
+        if unknown and (strict or not found):
+            hint = did_you_mean(unknown[0], (value.name for value in graph.arrays))
+            advice = " With strict=False they are left out." if found else ""
+            raise UnknownNameError(f"the graph stores nothing named {listing(unknown)}.{hint}{advice}")
+        if strict and (absent := [v.name for v in graph.of_kind(VariableType.VARIABLE) if v not in found]):
+            raise UnknownNameError(f"the weights lack {listing(absent)}. With strict=False, these keep their values.")
+        prepared = {value: prepare(value, value.type, array, "the new value") for value, array in found.items()}
+        with self._runtime.lock:
+            for value, array in prepared.items():
+                self._runtime.write(value, array)
+        return [value.name for value in prepared]
+
+    def _savable(self) -> list[Value]:
+        return [v for v in self._graph.values if v.stored and not v.inline and can_hold(v.type.dtype)]
+
+    def _matching(self, names: Names) -> list[Value]:
+        found = (matching(self._graph, self._name_of(name), "names") for name in flatten_names(names))
+        return list(dict.fromkeys(value for values in found for value in values))
+
+    def _stored(self, with_state: bool = True, seen: dict[int, StoredModel] | None = None) -> StoredModel:
+        """This graph as writers take it. Its arrays last only for as long as the caller holds the lock."""
+        seen = {} if seen is None else seen
+        if id(self) in seen:
+            return seen[id(self)]
+        runtime, graph = self._runtime, self._graph
+        if runtime.layout is not None and runtime.layout.spans_processes:
+            graph = copy.copy(graph)
+            graph.arrays = {value: to_host(array) for value, array in graph.arrays.items()}
+        model = seen[id(self)] = StoredModel(graph, self.seed, runtime.draws, runtime.precision, shared=self._shared)
+        model.functions = {name: function._stored(with_state, seen) for name, function in self._functions.items()}
+        if (config := self._training_config) is not None:
+            state, progress = self._trainer.snapshot() if with_state else None, self._trainer.progress
+            model.training = StoredTraining(to_plain(config), state and state.meant_for(config._recipe.parts()))
+            if progress is not None and progress.finished:
+                model.training.config["epoch_count"] = config.epoch_count + 1  # it is only waiting for its listeners
+            elif progress is not None:
+                model.training.progress = progress.to_plain()
+        return model
+
+    def _take_over(self, model: StoredModel, seen: dict[int, SameDiff]) -> None:
+        """Take what a reader found besides the graph."""
+        sd = seen[id(model)] = cast("SameDiff", self)
+        self._runtime.draws, self._shared = model.draws, dict(model.shared)
+        for name, function in model.functions.items():
+            known = seen.get(id(function))
+            capacity = self._runtime.executables.capacity
+            self._functions[name] = sd._restored(function, sd.device, capacity, seen) if known is None else known
+        if (training := model.training) is None:
+            return
+        try:
+            config = self._training_config = from_plain(training.config)
+            self._trainer.progress = Progress.from_plain(training.progress) if training.progress else None
+        except (SdjaxError, LookupError, TypeError, ValueError, AttributeError) as error:
+            raise ModelFileError(f"the file's training config cannot be read: {error}") from error
+        if training.state is not None:
+            names = {value: value.name for value in self._graph.of_kind(VariableType.VARIABLE)}
+            self._trainer.set_state(Snapshot(training.state, names, config._recipe.parts()))

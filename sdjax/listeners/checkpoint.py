@@ -1,0 +1,195 @@
+"""Saving the graph as training goes, and finding those files again."""
+
+from __future__ import annotations
+
+import datetime
+import functools
+import io
+import math
+import os
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sdjax.ir.errors import ArgumentError, GraphError, ModelNotFoundError, SaveError, count, listing, printable
+from sdjax.listeners.processes import first_process_says, is_first_process
+from sdjax.listeners.protocol import At, Batch, Listener, Model
+from sdjax.listeners.records import Loss, LossCurve
+
+# The names are the index. Each file appears whole, by a rename, so no crash can put an index at odds with the files.
+_NAME = re.compile(r"(.+)_checkpoint-(\d+)_epoch-(\d+)_iter-(\d+)\.sdjax", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """One saved file. `epoch` and `iteration` are the config's counts in it: how many were finished."""
+
+    number: int
+    epoch: int
+    iteration: int
+    path: Path
+    prefix: str
+
+
+class _OnFolder:
+    """A method that takes a folder when it is called on the class, and has the listener's own on an instance."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def __get__(self, listener: CheckpointListener | None, owner: type) -> Callable[..., Any]:
+        if listener is None:
+            return self._function
+        return functools.partial(self._function, listener.folder, file_name_prefix=listener.file_name_prefix)
+
+
+def _folder(given: Any) -> Path:
+    if not isinstance(given, str | os.PathLike):
+        raise ArgumentError(f"expected the path of a folder, not {given!r}.")
+    return Path(os.path.expanduser(given))
+
+
+def _available(folder: Any, *, file_name_prefix: str | None = None) -> list[Checkpoint]:
+    """The checkpoints in a folder, oldest first."""
+    paths = _folder(folder).iterdir() if _folder(folder).is_dir() else ()
+    matches = [(match, path) for path in paths if (match := _NAME.fullmatch(path.name))]
+    found = [Checkpoint(int(m[2]), int(m[3]), int(m[4]), path, m[1]) for m, path in matches]
+    if file_name_prefix is None and len(prefixes := {each.prefix for each in found}) > 1:
+        raise ArgumentError(f"{str(folder)!r} has the checkpoints of {listing(sorted(prefixes))}: give file_name_prefix=.")
+    return sorted((each for each in found if file_name_prefix in (None, each.prefix)), key=lambda each: each.number)
+
+
+def _last(folder: Any, *, file_name_prefix: str | None = None) -> Checkpoint | None:
+    """The newest checkpoint in a folder, or None."""
+    return next(reversed(_available(folder, file_name_prefix=file_name_prefix)), None)
+
+
+def _load(folder: Any, checkpoint: int | Checkpoint, *, file_name_prefix: str | None = None, **options: Any) -> Any:
+    """The graph of one checkpoint, given by its number. `options` go to `sdjax.load`."""
+    from sdjax.api.loading import load
+
+    found = {each.number: each for each in _available(folder, file_name_prefix=file_name_prefix)}
+    if (number := getattr(checkpoint, "number", checkpoint)) not in found:
+        raise ModelNotFoundError(f"{str(folder)!r} has no checkpoint {number!r}; it has {list(found) or 'none'}.")
+    return load(found[number].path, **options)
+
+
+def _load_last(folder: Any, *, file_name_prefix: str | None = None, **options: Any) -> Any:
+    """The graph of the newest checkpoint. `options` go to `sdjax.load`."""
+    if (last := _last(folder, file_name_prefix=file_name_prefix)) is None:
+        raise ModelNotFoundError(f"there is no checkpoint in {str(folder)!r}.")
+    return _load(folder, last, file_name_prefix=last.prefix, **options)
+
+
+class CheckpointListener(Listener):
+    """Saves the graph into a folder at each trigger. Of several processes, all must have it, and the first writes.
+
+    A graph that has come at least as far as the folder's last checkpoint goes on in that folder. For any other, its
+    checkpoints are an error, unless `delete_existing` or `append` says what to do.
+
+    Args:
+        save_every: Seconds, or a `timedelta`.
+        since_last: Count iterations and time from the last save, whatever its trigger.
+        keep_last: Delete all but so many. By default, all are kept.
+        keep_every: With `keep_last`, also keep each n-th checkpoint.
+    """
+
+    available_checkpoints = _OnFolder(_available)
+    last_checkpoint = _OnFolder(_last)
+    load_checkpoint = _OnFolder(_load)
+    load_last_checkpoint = _OnFolder(_load_last)
+
+    def __init__(
+        self,
+        folder: Any,
+        *,
+        save_every_n_epochs: int | None = None,
+        save_every_n_iterations: int | None = None,
+        save_every: float | datetime.timedelta | None = None,
+        since_last: bool = False,
+        keep_last: int | None = None,
+        keep_every: int | None = None,
+        save_updater_state: bool = True,
+        log_saving: bool = True,
+        file_name_prefix: str = "SameDiff",
+        delete_existing: bool = False,
+        append: bool = False,
+    ) -> None:
+        def optional(value: Any, name: str) -> int | None:
+            return None if value is None else count(value, name)
+
+        self.folder, self.file_name_prefix = _folder(folder), file_name_prefix
+        self._epochs = optional(save_every_n_epochs, "save_every_n_epochs")
+        self._iterations = optional(save_every_n_iterations, "save_every_n_iterations")
+        self._seconds = save_every.total_seconds() if isinstance(save_every, datetime.timedelta) else save_every
+        self._keep_last, self._keep_every = optional(keep_last, "keep_last"), optional(keep_every, "keep_every")
+        if self._seconds is not None and not (isinstance(self._seconds, int | float) and 0 < self._seconds < math.inf):
+            raise ArgumentError(f"save_every must be a positive number of seconds or a timedelta, not {save_every!r}.")
+        if not (self._epochs or self._iterations or self._seconds):
+            raise ArgumentError("a trigger is needed: save_every_n_epochs=, save_every_n_iterations= or save_every=.")
+        if keep_every and not keep_last:
+            raise ArgumentError("keep_every= needs keep_last=; without it, every checkpoint is kept.")
+        if not isinstance(file_name_prefix, str) or not re.fullmatch(r'[^\0-\37/\\:*?"<>|]{1,64}', file_name_prefix):
+            raise ArgumentError(f"file_name_prefix must be a short, plain part of a file name, not {file_name_prefix!r}.")
+        self._since_last, self._save_updater_state, self._log = since_last, save_updater_state, log_saving
+        self._delete_existing, self._append = delete_existing, append
+
+    def fit_planned(self, sd: Model, epochs: int, batches: int | None) -> None:
+        self._iteration, self._time = sd.training_config.iteration_count, time.monotonic()
+        last = self.last_checkpoint() if is_first_process() and not self._delete_existing else None
+        if first_process_says(last is not None and last.iteration > self._iteration and not self._append):
+            raise GraphError(
+                f"{str(self.folder)!r} has checkpoints of a run that came further than this graph. Go on from it with "
+                "CheckpointListener.load_last_checkpoint(folder), or pass delete_existing=True or append=True."
+            )
+        if is_first_process():
+            try:
+                self.folder.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise SaveError(f"cannot make the folder {str(self.folder)!r}: {error.strerror}.") from None
+            unfinished = re.compile(rf"\.{re.escape(self.file_name_prefix)}_checkpoint-.*\.sdjax-partial")
+            for path in (path for path in self.folder.iterdir() if unfinished.fullmatch(path.name)):
+                path.unlink(missing_ok=True)
+
+    def iteration_done(self, sd: Model, at: At, batch: Batch, loss: Loss) -> None:
+        done, every = at.iteration + 1, self._iterations
+        late = self._seconds is not None and first_process_says(time.monotonic() - self._time >= self._seconds)
+        if late or (every and (done - self._iteration >= every if self._since_last else done % every == 0)):
+            self._save(sd, at.epoch, done, bool(late))
+
+    def epoch_end(self, sd: Model, at: At, loss_curve: LossCurve, millis: float) -> None:
+        if self._epochs and (at.epoch + 1) % self._epochs == 0:
+            self._save(sd, at.epoch + 1, at.iteration, False)
+
+    def _save(self, sd: Model, epoch: int, iteration: int, late: bool) -> None:
+        if is_first_process():
+            self._write(sd, epoch, iteration)
+        else:
+            sd.save(_Nowhere(), save_updater_state=self._save_updater_state)  # sharded arrays are gathered by all
+        first_process_says(0)  # so that no process looks for the file before it is there
+        self._iteration = iteration
+        if late or self._since_last:
+            self._time = time.monotonic()
+
+    def _write(self, sd: Model, epoch: int, iteration: int) -> None:
+        older = self.available_checkpoints()
+        number = older[-1].number + 1 if older and not self._delete_existing else 0
+        path = self.folder / f"{self.file_name_prefix}_checkpoint-{number}_epoch-{epoch}_iter-{iteration}.sdjax"
+        sd.save(path, save_updater_state=self._save_updater_state)
+        if self._log:
+            print(f"saved checkpoint {number} at epoch {epoch}, iteration {iteration}: {printable(str(path))}")
+        # Nothing is deleted before its successor is whole.
+        if not self._delete_existing:
+            older = older[: max(len(older) + 1 - self._keep_last, 0)] if self._keep_last else []
+            older = [each for each in older if not self._keep_every or (each.number + 1) % self._keep_every]
+        self._delete_existing = False
+        for each in (each for each in reversed(older) if each.path != path):
+            each.path.unlink(missing_ok=True)
+
+
+class _Nowhere(io.RawIOBase):
+    def write(self, data: Any) -> int:
+        return memoryview(data).nbytes

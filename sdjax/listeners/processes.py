@@ -1,0 +1,17 @@
+"""Keeping the processes of a distributed run in step."""
+
+import jax
+import numpy as np
+
+
+def is_first_process() -> bool:
+    return jax.process_index() == 0
+
+
+def first_process_says(number: int) -> int:
+    """The first process's number, in all of them. Each must call this, and waits for the others."""
+    if jax.process_count() == 1:
+        return number
+    from jax.experimental.multihost_utils import broadcast_one_to_all
+
+    return int(broadcast_one_to_all(np.int32(number)))

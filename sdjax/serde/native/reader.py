@@ -1,0 +1,164 @@
+"""From the records of schema.fbs to a model, trusting none of them."""
+
+import mmap
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from sdjax.importers.limits import Budget, Limits
+from sdjax.ir.dtypes import HostArray, as_dtype
+from sdjax.ir.errors import ModelFileError, UnsupportedError, count
+from sdjax.ir.flatbuffer import Buffer
+from sdjax.ir.graph import STRUCTURAL, Graph, Node, Region, Value, VariableType, ancestors
+from sdjax.ir.origin import ForeignNode, Origin, SourceLine
+from sdjax.ir.stored import StoredModel, StoredTraining
+from sdjax.ir.types import TensorType, as_shape
+from sdjax.ops import OPS, custom
+from sdjax.ops.context import MEASURE, MEASURED
+from sdjax.ops.signature import REQUIRED
+from sdjax.serde.native.attributes import from_plain, parse
+from sdjax.serde.native.container import Reader
+from sdjax.serde.native.tables import decode
+
+Record = dict[str, Any]
+_T = TypeVar("_T")
+
+
+def read(data: bytes | mmap.mmap, label: str, limits: Limits | None = None) -> StoredModel:
+    container, budget = Reader(data, label), Budget(limits, label)
+    try:
+        file = decode("File", Buffer(container.graph, label, 8 * budget.limits.max_nodes + 10_000_000).root())
+        budget.require("max_functions", len(file["graphs"]) - 1)
+        budget.add_nodes(sum(len(graph["nodes"] or ()) for graph in file["graphs"]))
+        names = {value["array"]: repr(value["name"]) for graph in file["graphs"] for value in graph["values"] or ()}
+        names |= {leaf["index"]: "the updater's state" for graph in file["graphs"] for leaf in graph["state"] or ()}
+        arrays = container.arrays(file["arrays"] or (), names)
+        models = [_model(record, arrays) for record in file["graphs"]]
+        for model, record in zip(models, file["graphs"], strict=True):
+            model.functions = {name: function for (name,), function in _entries(record["functions"], models)}
+            triples = record["shared"] or ()
+            for graph, theirs, ours in zip(triples[::3], triples[1::3], triples[2::3], strict=True):
+                model.shared[_at(_at(models, graph).graph.values, theirs)] = _at(model.graph.values, ours)
+        return models[0]
+    except (ModelFileError, UnsupportedError):
+        raise
+    except (TypeError, ValueError, LookupError, AttributeError, OverflowError, RecursionError) as error:
+        raise ModelFileError(f"{label} holds a malformed graph: {error}") from error
+
+
+def _at(items: Sequence[_T], index: int) -> _T:
+    if not 0 <= index < len(items):
+        raise ValueError(f"it refers to item {index} of {len(items)}.")
+    return items[index]
+
+
+def _entries(records: Sequence[Record] | None, items: Sequence[_T]) -> list[tuple[tuple[str, ...], _T]]:
+    return [(tuple(each["key"]), _at(items, each["index"])) for each in records or ()]
+
+
+def _model(record: Record, arrays: Sequence[HostArray]) -> StoredModel:
+    graph, bodies = Graph(), dict[int, object]()
+    graph.attachments = {name: array.tobytes() for (name,), array in _entries(record["attachments"], arrays)}
+    for each in record["values"] or ():
+        body = None if each["body"] < 0 else bodies.setdefault(each["body"], object())
+        graph.add_value(_value(each, body), None if each["array"] < 0 else _at(arrays, each["array"]))
+
+    def values(indices: Sequence[int] | None) -> tuple[Value, ...]:
+        return tuple(_at(graph.values, index) for index in indices or ())
+
+    for value, each in zip(graph.values, record["values"] or (), strict=True):
+        if each["stands_for"] >= 0:
+            value.stands_for = _at(graph.values, each["stands_for"]), each["one_row"]
+    for each in record["nodes"] or ():
+        if each["op"] not in OPS and each["op"] not in STRUCTURAL:
+            raise custom.missing(each["op"], graph.attachments)
+        params, origin = tuple(each["params"] or ()), _origin(each["origin"])
+        regions = tuple(Region(values(r["params"]), values(r["results"])) for r in each["regions"] or ())
+        attrs = _attributes(each["op"], params, parse(each["attributes"]))
+        inputs, outputs, after = values(each["inputs"]), values(each["outputs"]), values(each["after"])
+        graph.nodes.append(
+            node := Node(each["op"], inputs, params, attrs, outputs, origin, each["serial"], regions, after)
+        )
+        if not outputs or len(inputs) != len(params) or any(value.node for value in outputs):
+            raise ValueError(f"a {node.op} node has the wrong inputs or results.")
+        custom.require_fitting(node)
+        for value in outputs:
+            value.node = node
+    graph.outputs, graph.losses = list(values(record["outputs"])), list(values(record["losses"]))
+    graph.aliases = {name: value for (name,), value in _entries(record["aliases"], graph.values)}
+    _require_whole(graph)
+    settings = parse(record["settings"])
+    model = StoredModel(
+        graph, count(settings["seed"], "seed", 0), count(settings["draws"], "draws", 0), settings["precision"]
+    )
+    if "config" in settings:
+        state = dict(_entries(record["state"], arrays)) if settings["has_state"] else None
+        model.training = StoredTraining(settings["config"], state, settings["progress"])
+    return model
+
+
+def _value(record: Record, body: object) -> Value:
+    return Value(
+        record["name"],
+        VariableType(record["kind"]),
+        _origin(record["origin"]),
+        _type(record["type"]),
+        inline=record["inline"],
+        axis_names=tuple(name or None for name in record["axis_names"] or ()),
+        body=body,
+        varies=record["varies"],
+        feed_type=record["feed_type"] and _type(record["feed_type"]),
+    )
+
+
+def _type(record: Record) -> TensorType:
+    dtype, keys = (None if record[key] is None else as_dtype(record[key]) for key in ("dtype", "keys"))
+    shape = None if record["shape"] is None else as_shape(record["shape"])
+    return TensorType(
+        dtype, shape, weak=record["weak"], is_list=record["is_list"], optional=record["optional"], keys=keys
+    )
+
+
+def _origin(record: Record) -> Origin:
+    if record["format"] is not None:
+        return ForeignNode(record["format"], record["op"], record["name"], record["position"])
+    return SourceLine(f"<{record['name']}>", record["position"])  # in brackets, no file is opened for the line's text
+
+
+def _attributes(op: str, inputs: Sequence[str], stored: Record) -> dict[str, Any]:
+    """The attributes, checked. One that the op has gained since the file was written takes its default."""
+    given = {name: from_plain(plain) for name, plain in stored.items()}
+    if op in STRUCTURAL:
+        return given
+    params = OPS[op].params
+    if op.startswith(custom.PREFIX) and not {*given, *inputs} <= params.keys():
+        return given  # its definition has changed, which `require_fitting` reports
+    if unknown := {*given, *inputs} - params.keys():
+        raise UnsupportedError(
+            f"the op {op} has no parameter {min(unknown)!r} in this version of sdjax. Upgrade sdjax."
+        )
+    attrs = {}
+    for name, param in params.items():
+        if name in given:
+            sizing = param.measured and given[name] in (MEASURE, MEASURED)
+            attrs[name] = given[name] if sizing else param.read(given[name])
+        elif name not in inputs and not param.listed and param.default is REQUIRED and not op.startswith(custom.PREFIX):
+            raise ValueError(f"a {op} node lacks its {name}.")
+        elif name not in inputs and param.operand is None and param.default is not REQUIRED:
+            attrs[name] = param.read(param.default)
+    return attrs
+
+
+def _require_whole(graph: Graph) -> None:
+    for value in graph.values:
+        array = graph.arrays.get(value)
+        if (value.kind is VariableType.ARRAY) != bool(value.node or value.stands_for) or (
+            value.stored and array is None
+        ):
+            raise ValueError(f"nothing gives {value.name!r} its value.")
+        if value.stored and array is not None and (array.dtype, array.shape) != value.type[:2]:
+            raise ValueError(f"the array of {value.name!r} is not of its type.")
+    done: set[Node | None] = {None}
+    for node in ancestors(graph.values):
+        if not done.issuperset(value.node for value in (*node.inputs, *node.after)):
+            raise ValueError(f"{node!r} depends on itself.")
+        done.add(node)

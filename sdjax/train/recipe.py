@@ -1,0 +1,215 @@
+"""From gradients to updates: accumulation, clipping, regularisers and the updaters, as pure functions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from sdjax.ir.errors import GraphError, UnknownNameError, did_you_mean, listing
+from sdjax.ir.graph import Graph, Value, VariableType
+from sdjax.lowering.plan import Plan
+from sdjax.passes.paths import select
+from sdjax.train.hyperparameters import working_dtype
+from sdjax.train.updaters import Updater
+
+Tree = dict[str, Any]
+
+# The keys of an optimizer's state. They begin the paths in saved files, so they cannot change.
+MAIN, BY_PATTERN, ACCUMULATION = "", "updaters/", "accumulation/"
+
+
+@dataclass(frozen=True)
+class Missing:
+    """In a loaded config, stands for code that a file cannot hold, such as an optax chain."""
+
+    field: str
+
+    def refuse(self) -> NoReturn:
+        raise GraphError(
+            f"the config's {self.field} was code of your own, such as an optax chain, which a file cannot hold. Give "
+            f"it again, and its saved state is taken up: sd.training_config.{self.field} = ..."
+        )
+
+    def init(self, params: Any) -> NoReturn:
+        self.refuse()
+
+    def new_instance(self) -> NoReturn:
+        self.refuse()
+
+    def to_dict(self) -> None:
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """The fields of a config that are compiled into the step."""
+
+    updater: Any
+    updaters: Mapping[str, Any]
+    frozen: tuple[str, ...]
+    minimize: bool
+    regularization: tuple[Any, ...]
+    clip_value: float | None
+    clip_norm: float | None
+    accumulation_steps: int
+    mixed_precision: str | None
+    remat: bool
+
+    def parts(self) -> dict[str, Any]:
+        """The updaters, by their keys in the state."""
+        return {MAIN: self.updater} | {BY_PATTERN + pattern: each for pattern, each in self.updaters.items()}
+
+
+class Clock(NamedTuple):
+    iteration: Any
+    epoch: Any
+
+
+def matching(graph: Graph, pattern: str, role: str) -> list[Value]:
+    """The stored tensors that a name or a pattern stands for, which must be some."""
+    if (exact := graph.get(pattern)) is not None and exact.stored:
+        return [exact]
+    if not (found := select(graph, [pattern])):
+        hint = did_you_mean(pattern, (value.name for value in graph.arrays))
+        raise UnknownNameError(f"{role} has {pattern!r}, which matches no stored tensor.{hint}")
+    return found
+
+
+class Optimizer:
+    """A recipe for the variables that some losses depend on. Its methods take and give dicts by name."""
+
+    def __init__(self, recipe: Recipe, graph: Graph, plan: Plan) -> None:
+        for item in recipe.regularization:
+            if isinstance(item, Missing):
+                item.refuse()
+        trained = set(plan.weights).difference(*(matching(graph, pattern, "frozen") for pattern in recipe.frozen))
+        self.recipe = recipe
+        self.variables = [value for value in graph.of_kind(VariableType.VARIABLE) if value in trained]
+        self.names = [value.name for value in self.variables]
+        if not self.variables:
+            raise GraphError(
+                f"nothing to train: no variable{' that is not frozen' * bool(recipe.frozen)} takes part in "
+                f"{listing(loss.name for loss in plan.outputs)}. Make some with sd.var or sd.convert_to_variables."
+            )
+        part_of: dict[Value, str] = {}
+        for pattern in reversed(list(recipe.updaters)):
+            part_of |= dict.fromkeys(matching(graph, pattern, "updaters"), BY_PATTERN + pattern)
+        self._groups: dict[str, list[str]] = {}
+        for value in self.variables:
+            self._groups.setdefault(part_of.get(value, MAIN), []).append(value.name)
+        self.score_names = tuple(dict.fromkeys(type(each).__name__ for each in recipe.regularization))
+
+    def init(self, params: Tree) -> Tree:
+        updaters = self.recipe.parts()
+        with jax.numpy_dtype_promotion("standard"):  # which optax is written for
+            state = {part: updaters[part].init(_subset(params, names)) for part, names in self._groups.items()}
+        if self.recipe.accumulation_steps > 1:
+            sums = {name: jnp.zeros_like(w, working_dtype(w.dtype)) for name, w in params.items()}
+            state[ACCUMULATION] = {"batches": jnp.zeros((), np.int32), "sum": sums}
+        return state
+
+    def reported(self, losses: jax.Array, params: Tree, clock: Clock) -> jax.Array:
+        """The losses, and then the score of each kind of regulariser."""
+        clock = self._in_updates(clock)
+        scores = dict.fromkeys(self.score_names, jnp.zeros((), losses.dtype))
+        for each in self.recipe.regularization:
+            scores[type(each).__name__] += sum(each.score(w, *clock).astype(losses.dtype) for w in params.values())
+        return jnp.concatenate([losses, jnp.stack(list(scores.values()))]) if scores else losses
+
+    def propose(
+        self, params: Tree, state: Tree, grads: Tree, loss: Any, loss_at: Callable[[Tree], Any], clock: Clock
+    ) -> tuple[Tree, Tree, Any]:
+        """The updates to add, the next state, and whether this batch updates or only accumulates."""
+
+        def update(state: Tree, grads: Tree) -> tuple[Tree, Tree]:
+            with jax.numpy_dtype_promotion("standard"):
+                updates, new = self._update(params, state, grads, loss, loss_at, self._in_updates(clock))
+            # A 64-bit schedule must not widen the state: it could not be donated, and would compile again.
+            pairs = zip(jax.tree.leaves(new), jax.tree.leaves(state), strict=True)
+            return updates, jax.tree.structure(state).unflatten([jnp.asarray(x, old.dtype) for x, old in pairs])
+
+        if ACCUMULATION not in state:
+            return *update(state, grads), True
+        sums = {name: total + grads[name].astype(total.dtype) for name, total in state[ACCUMULATION]["sum"].items()}
+        batches = state[ACCUMULATION]["batches"] + 1
+
+        def finish() -> tuple[Tree, Tree]:
+            means = {name: (x / batches.astype(x.dtype)).astype(grads[name].dtype) for name, x in sums.items()}
+            return update(state | {ACCUMULATION: jax.tree.map(jnp.zeros_like, state[ACCUMULATION])}, means)
+
+        def wait() -> tuple[Tree, Tree]:
+            nothing = {name: jnp.zeros_like(w, working_dtype(w.dtype)) for name, w in params.items()}
+            return nothing, state | {ACCUMULATION: {"batches": batches, "sum": sums}}
+
+        due = batches >= self.recipe.accumulation_steps
+        return *jax.lax.cond(due, finish, wait), due
+
+    def _in_updates(self, clock: Clock) -> Clock:
+        steps = self.recipe.accumulation_steps
+        return clock if steps == 1 else Clock(clock.iteration // steps, clock.epoch)
+
+    def _update(
+        self, params: Tree, state: Tree, grads: Tree, loss: Any, loss_at: Callable[[Tree], Any], clock: Clock
+    ) -> tuple[Tree, Tree]:
+        recipe = self.recipe
+        penalties = [each for each in recipe.regularization if each.before_updater]
+        grads = self._clipped(grads if recipe.minimize else jax.tree.map(jnp.negative, grads))
+        for each in penalties:
+            grads = {name: g + each.term(params[name], 1.0, *clock) for name, g in grads.items()}
+
+        def objective(loss: Any, at: Tree) -> Any:
+            scores = sum(each.score(w, *clock) for each in penalties for w in at.values())
+            return (loss if recipe.minimize else -loss) + scores
+
+        def value_fn(some: Tree) -> Any:
+            return objective(loss_at(params | some), params | some)
+
+        updates, state = {}, dict(state)
+        for part, names in self._groups.items():
+            updater, own, g = recipe.parts()[part], _subset(params, names), _subset(grads, names)
+            # Line searches and plateau schedules ask for these; other updaters ignore them. Java's updaters count
+            # with the config, but not inside a chain, which may call them less often.
+            extra = {"value": objective(loss, params), "grad": g, "value_fn": value_fn, "epoch": clock.epoch}
+            extra |= {"iteration": clock.iteration} if isinstance(updater, Updater) else {}
+            found, state[part] = optax.with_extra_args_support(updater).update(g, state[part], own, **extra)
+            found = {name: jnp.zeros_like(own[name]) if found[name] is None else found[name] for name in names}
+            for each in (each for each in recipe.regularization if not each.before_updater):
+                rate = _learning_rate(updater, state[part], clock) if each.apply_learning_rate else 1.0
+                found = {name: u - each.term(own[name], rate, *clock) for name, u in found.items()}
+            updates |= {name: jnp.asarray(u, working_dtype(own[name].dtype)) for name, u in found.items()}
+        return updates, state
+
+    def _clipped(self, grads: Tree) -> Tree:
+        if (most := self.recipe.clip_value) is not None:
+            grads = {name: jnp.clip(g, -most, most) for name, g in grads.items()}
+        if (most := self.recipe.clip_norm) is not None:
+            norm = jnp.sqrt(sum(jnp.square(g.astype(working_dtype(g.dtype))).sum() for g in grads.values()))
+            grads = {name: (g * (most / jnp.maximum(norm, most))).astype(g.dtype) for name, g in grads.items()}
+        return grads
+
+
+def applied(params: Tree, updates: Tree) -> Tree:
+    return {name: (w.astype(updates[name].dtype) + updates[name]).astype(w.dtype) for name, w in params.items()}
+
+
+def _subset(tree: Tree, names: list[str]) -> Tree:
+    return {name: tree[name] for name in names}
+
+
+def _learning_rate(updater: Any, state: Any, clock: Clock) -> Any:
+    if isinstance(updater, Updater):
+        return updater.learning_rate_at(*clock)
+    rates = optax.tree_utils.tree_get_all_with_path(state, "learning_rate")
+    if len(rates := [rate for _, rate in rates if isinstance(rate, jax.Array)]) != 1:
+        raise GraphError(
+            "weight decay is multiplied by the learning rate, which an optax chain does not tell. Use optax.adamw, an "
+            "updater of sdjax.train, optax.inject_hyperparams, or "
+            "regularization=[sdjax.train.WeightDecay(c, apply_learning_rate=False)]."
+        )
+    return rates[0]

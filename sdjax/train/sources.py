@@ -1,0 +1,136 @@
+"""Where batches come from: an iterable of the user's, or arrays that are cut up and shuffled here."""
+
+import collections
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from sdjax.ir.errors import ArgumentError, FeedError, count
+from sdjax.train.batches import DataSet, MultiDataSet, is_array
+
+_T, _U = TypeVar("_T"), TypeVar("_U")
+
+
+class Source:
+    """Data that can be gone through `passes` times.
+
+    Args:
+        batch_size: Cut arrays into batches along their first axis. Without it, arrays are one batch.
+        seed: Shuffle the rows, in an order that follows from this and the epoch.
+        lone_array: Whether one array is a batch. In training, it is more likely a mistake.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        role: str,
+        passes: int = 1,
+        batch_size: int | None = None,
+        *,
+        seed: int | None = None,
+        drop_last: bool = False,
+        lone_array: bool = False,
+    ) -> None:
+        self.role, self._seed, self._rows = role, seed, 0
+        self._size = None if batch_size is None else count(batch_size, "batch_size")
+        if self._size is None and (seed is not None or drop_last):
+            raise ArgumentError("shuffle= and drop_last= are for arrays that batch_size= cuts up.")
+        if self._size is not None:
+            self._data = self._read_arrays(data)
+            self.batches: int | None = self._rows // self._size if drop_last else math.ceil(self._rows / self._size)
+            return
+        if is_one_batch(data) or (lone_array and is_array(data)):
+            data = [data]
+        elif is_array(data) or isinstance(data, str) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
+            raise FeedError(
+                f"{role} must be an iterable of batches, such as [(x, y), ...], or arrays with a batch_size=, such as "
+                f"(x, y), not a {type(data).__name__}."
+            )
+        elif passes > 1 and isinstance(data, Iterator):
+            raise FeedError(
+                f"{role} is a one-shot {type(data).__name__}, which would be empty in the second epoch. "
+                "Pass a list, or an object whose __iter__ starts again."
+            )
+        self._data, self.batches = data, _length(data)
+
+    def epoch(self, number: int = 0) -> Iterable[Any]:
+        return self._data if self._size is None else self._cut(self._size, number)
+
+    def _read_arrays(self, data: Any) -> Any:
+        if isinstance(data, list) and len(data) == 2 and all(map(is_array, data)):
+            data = tuple(data)
+        if not (is_array(data) or is_one_batch(data) or (isinstance(data, tuple) and not any(map(is_one_batch, data)))):
+            raise ArgumentError(
+                f"with batch_size=, {self.role} must be arrays: (features, labels), a dict or a DataSet. "
+                f"A {type(data).__name__} of batches needs no batch_size."
+            )
+        lengths: set[int] = set()
+
+        def read(part: Any) -> Any:
+            try:
+                array = part if isinstance(part, np.ndarray | jax.Array) else np.asarray(part)
+            except (TypeError, ValueError, RuntimeError) as error:
+                raise FeedError(f"{self.role} has a part that cannot be read as an array: {error}") from None
+            lengths.update(array.shape[:1])
+            return np.asarray(array) if isinstance(array, jax.Array) else array
+
+        data = _mapped(read, data)
+        if len(lengths) != 1:
+            raise FeedError(f"the arrays of {self.role} must have one number of rows, but have {sorted(lengths)}.")
+        (self._rows,) = lengths
+        return data
+
+    def _cut(self, size: int, epoch: int) -> Iterator[Any]:
+        order = None if self._seed is None else np.random.default_rng([self._seed, epoch]).permutation(self._rows)
+        for start in range(0, size * (self.batches or 0), size):
+            rows = slice(start, start + size) if order is None else order[start : start + size]
+            yield _mapped(lambda array, rows=rows: np.asarray(array[rows]) if array.ndim else array, self._data)
+
+
+def is_one_batch(data: Any) -> bool:
+    if isinstance(data, Mapping | DataSet | MultiDataSet):
+        return True
+    if not isinstance(data, tuple) or not data:
+        return False
+    # ((x1, x2), y) is one batch, and ((x, y), (x, y)) is two.
+    return is_array(data[-1]) or is_array(data[0])
+
+
+def _length(data: Any) -> int | None:
+    try:
+        return len(data) if isinstance(data, Sized) else None
+    except TypeError:  # as a DataLoader over a stream raises
+        return None
+
+
+def _mapped(function: Callable[..., Any], data: Any) -> Any:
+    """A batch with `function` applied to each of its arrays. A list of numbers is one array."""
+    if isinstance(data, tuple):
+        return tuple(_mapped(function, part) for part in data)
+    if isinstance(data, Mapping):
+        return {key: _mapped(function, part) for key, part in data.items()}
+    if isinstance(data, DataSet | MultiDataSet):
+        parts = {k: tuple(x) if isinstance(data, MultiDataSet) and isinstance(x, list) else x for k, x in vars(data).items()}
+        return replace(data, **_mapped(function, parts))
+    return None if data is None else function(data)
+
+
+def ahead(items: Iterable[_T], send: Callable[[_T], _U], depth: int) -> Iterator[_U]:
+    """`send(item)` for each item, called `depth` items early. An error comes after the items before it."""
+    waiting: collections.deque[_U] = collections.deque()
+    iterator = iter(items)
+    while True:
+        try:
+            waiting.append(send(next(iterator)))
+        except StopIteration:
+            break
+        except Exception:
+            yield from waiting
+            raise
+        if len(waiting) > depth:
+            yield waiting.popleft()
+    yield from waiting
