@@ -65,6 +65,34 @@ def classifier(features=4, classes=3, dtype="float32", **options):
     return sd
 
 
+def network(dropout=0.25, **options):
+    """A classifier like `classifier`, with a hidden layer, batch norm and dropout, and also hidden and probs."""
+    sd = sdjax.SameDiff(**options)
+    x, y = sd.placeholder("x", (None, 4)), sd.placeholder("y", (None,), "int32")
+    statistics = sd.zero("mean", 8), sd.one("variance", 8)
+    scale, shift = sd.var("gamma", np.ones(8, np.float32)), sd.var("beta", shape=(8,))
+    normalised = sd.nn.batch_norm(
+        x @ sd.var("w0", shape=(4, 8), init="xavier"), *statistics, scale, shift, axis=1, decay=0.9
+    )
+    hidden = sd.nn.dropout(sd.math.tanh(normalised), rate=dropout, name="hidden")
+    logits = (hidden @ sd.var("w", shape=(8, 3), init="xavier") + sd.var("b", shape=(3,))).rename("logits")
+    sd.nn.softmax(logits, name="probs")
+    sd.set_loss_variables(sd.loss.sparse_softmax_cross_entropy(logits, y).mean(name="loss"))
+    return sd
+
+
+def variables_of(sd):
+    """The stored tensors, but for literals, by name."""
+    return {v.name: v.value for v in sd.variables if v._value.stored and not v._value.inline}
+
+
+def assert_close(actual, expected, tolerance=2e-5):
+    """Compare two dicts of arrays."""
+    assert actual.keys() == expected.keys()
+    for name, array in expected.items():
+        np.testing.assert_allclose(actual[name], array, rtol=tolerance, atol=tolerance, err_msg=name)
+
+
 def batches(count=4, size=8, features=4, classes=3, seed=0):
     rng = np.random.default_rng(seed)
     return [

@@ -214,7 +214,13 @@ class Running(Editing):
         return keyed(sources, [found[value] for value in sources.values()], asked)
 
     def as_function(
-        self, outputs: Names | None = None, *, narrow: bool = False, training: bool = False, return_state: bool = False
+        self,
+        outputs: Names | None = None,
+        *,
+        narrow: bool = False,
+        training: bool = False,
+        return_state: bool = False,
+        max_iterations: int | None = None,
     ) -> tuple[Callable[..., Any], dict[str, jax.Array]]:
         """`(fn, params)`: the graph as a pure `fn(params, feeds) -> {name: jax.Array}`, and its variables.
 
@@ -227,10 +233,17 @@ class Running(Editing):
                 `fn(params, feeds, key=key)`; outside training, no key means the same draws at every call.
             return_state: Return `(outputs, state)`, where `state` has the tensors that the run assigned to,
                 such as running statistics. Pass it back as `fn(params, feeds, state=state)`.
+            max_iterations: A bound for the loops that have none, which reverse mode needs here.
         """
         wanted = self._wanted(None if outputs is None else flatten_names(outputs))
         function = GraphFunction(
-            self._runtime, wanted, self._name_of, narrow=narrow, training=training, return_state=return_state
+            self._runtime,
+            wanted,
+            self._name_of,
+            narrow=narrow,
+            training=training,
+            return_state=return_state,
+            max_iterations=max_iterations,
         )
         return function, function.initial_params(self._runtime)
 

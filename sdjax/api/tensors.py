@@ -12,7 +12,18 @@ from sdjax.api.initializers import initial_value
 from sdjax.api.methods import methods_of
 from sdjax.api.namespaces import SDBaseOps
 from sdjax.api.variable import SDVariable
-from sdjax.ir.dtypes import FLOAT32, DType, HostArray, as_array, as_dtype, convert, default_dtype, is_float
+from sdjax.ir.dtypes import (
+    FLOAT32,
+    STRING,
+    DType,
+    HostArray,
+    as_array,
+    as_dtype,
+    as_strings,
+    convert,
+    default_dtype,
+    is_float,
+)
 from sdjax.ir.errors import (
     ArgumentError,
     DTypeError,
@@ -257,12 +268,21 @@ def _closed(name: str | None, shape: ShapeLike | None) -> tuple[int, ...]:
 def own_array(name: str, data: Any, dtype: Any) -> HostArray:
     dtype = None if dtype is None else as_dtype(dtype)
     try:
+        if dtype == STRING or (dtype is None and _is_text(data)):
+            return as_strings(data)
         array = as_array(data)
         if dtype is None:
             dtype = default_dtype(array) if is_untyped(data) else as_dtype(array.dtype)
         return np.array(convert(array, dtype), order="C")
     except DTypeError as error:
         raise DTypeError(f"the value for {name!r} {error}.\n  {caller()}") from None
+
+
+def _is_text(data: Any) -> bool:
+    """Whether `data` is an array or a list of strings. One string alone is more likely a name in the wrong place."""
+    if isinstance(data, np.ndarray):
+        return data.dtype.kind in "UST" or (data.dtype == STRING and _is_text(data.ravel()[:1].tolist()))
+    return isinstance(data, list | tuple) and bool(data) and (isinstance(data[0], str | bytes) or _is_text(data[0]))
 
 
 def require_trainable(name: str, dtype: DType | None) -> DType:

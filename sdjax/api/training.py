@@ -61,7 +61,7 @@ class Training(Running):
                 `validation_frequency` more.
             listeners: Besides the graph's own. See `sdjax.listeners.Listener`.
             batch_size: Cut `data`, and `validation` if it is one batch, along the first axis.
-            shuffle: Shuffle the rows first, in an order that follows from `seed` (by default the graph's) and the epoch.
+            shuffle: Shuffle the rows first, in an order that follows from the epoch and `seed`, or the graph's seed.
             drop_last: Leave out a short last batch, whose shape would be compiled for too.
             prefetch: How many batches to send to the device ahead of time. By default 2, or none on a CPU.
             resume: Whether to skip the batches that a broken-off epoch had done, provided that `data` begins with the
@@ -84,13 +84,20 @@ class Training(Running):
         with self._on_mesh(mesh, sharding, batch_axis, local_batches):
             return fit.run(source, epochs, validation, frequency, [self._own_listeners(), read_listeners(listeners)])
 
-    def as_step(self, *, narrow: bool = False) -> tuple[Callable[[], TrainState], Callable[..., Any]]:
+    def as_step(
+        self, *, narrow: bool = False, max_iterations: int | None = None
+    ) -> tuple[Callable[[], TrainState], Callable[..., Any]]:
         """`(init, step)`: the step of `fit` as a pure function, for your own `jit`, `scan` or sharding.
 
         `state = init()` is a `TrainState` with the graph's present weights. `state, loss = step(state, batch)` takes a
         batch as `fit` does. Both follow the caller's 64-bit setting, as `as_function` does, and leave the graph alone.
+
+        Args:
+            narrow, max_iterations: As for `as_function`.
         """
-        return pure_step(self._trainer, self._config(), self._losses(), self._name_of, narrow)
+        return pure_step(
+            self._trainer, self._config(), self._losses(), self._name_of, narrow=narrow, max_iterations=max_iterations
+        )
 
     def set_train_state(self, state: TrainState) -> None:
         """Take over the weights, the updater's state and the counters from `as_step`, to run, save or `fit` on."""

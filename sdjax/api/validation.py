@@ -9,7 +9,8 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from sdjax.api.samediff import Feeds, Names, SameDiff
+from sdjax.api.running import Feeds, Names
+from sdjax.api.samediff import SameDiff
 from sdjax.api.tensors import flatten_names
 from sdjax.ir.dtypes import FLOAT64, HostArray, as_array, is_float, kind_of
 from sdjax.ir.errors import ArgumentError, DTypeError, GraphError, ShapeError, count
@@ -284,16 +285,21 @@ def validate(test_case: TestCase) -> str | None:
     if not test_case.expected and not test_case.gradient_check:
         raise ArgumentError("the test case checks nothing: give it expected results, or leave gradient_check on.")
     if test_case.expected:
-        saved = _stored(sd)
+        copy, saved = sd.load(sd.as_flat_buffers(False), device=sd.device), _stored(sd)
+        copy.kernels = sd.kernels
         try:
             results = sd.output(test_case.feeds, list(test_case.expected), training=test_case.training)
         finally:
             _restore(sd, saved)
         for key, expected in test_case.expected.items():
-            result = results[name := sd[key].name]
+            result = results[name := sd._name_of(key)]
             fault = _verdict(expected, result) if callable(expected) else _mismatch(test_case, name, result, expected)
             if fault is not None:
                 return f"{name!r} {fault}"
+        feeds = {sd._name_of(key): data for key, data in (test_case.feeds or {}).items()}
+        for name, again in copy.output(feeds, list(results), training=test_case.training).items():
+            if not np.array_equal(again, results[name], equal_nan=kind_of(again.dtype) in "fc"):
+                return f"{name!r} is not the same after the graph is saved and loaded."
     if not test_case.gradient_check:
         return None
     check = check_gradients(sd, test_case.feeds, **{"training": test_case.training, **test_case.gradient_options})

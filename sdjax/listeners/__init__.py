@@ -1,5 +1,8 @@
 """Watching and steering training: the listener protocol, what it reports, and the built-in listeners."""
 
+from sdjax.listeners.checkpoint import Checkpoint, CheckpointListener
+from sdjax.listeners.early_stopping import EarlyStoppingListener
+from sdjax.listeners.evaluating import BaseEvaluationListener, HistoryListener, ListenerEvaluations
 from sdjax.listeners.protocol import (
     At,
     BaseListener,
@@ -14,9 +17,15 @@ from sdjax.listeners.score import ScoreListener
 
 __all__ = [
     "At",
+    "BaseEvaluationListener",
     "BaseListener",
+    "Checkpoint",
+    "CheckpointListener",
+    "EarlyStoppingListener",
     "History",
+    "HistoryListener",
     "Listener",
+    "ListenerEvaluations",
     "ListenerResponse",
     "ListenerVariables",
     "Loss",

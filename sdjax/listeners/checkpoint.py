@@ -58,7 +58,9 @@ def _available(folder: Any, *, file_name_prefix: str | None = None) -> list[Chec
     matches = [(match, path) for path in paths if (match := _NAME.fullmatch(path.name))]
     found = [Checkpoint(int(m[2]), int(m[3]), int(m[4]), path, m[1]) for m, path in matches]
     if file_name_prefix is None and len(prefixes := {each.prefix for each in found}) > 1:
-        raise ArgumentError(f"{str(folder)!r} has the checkpoints of {listing(sorted(prefixes))}: give file_name_prefix=.")
+        raise ArgumentError(
+            f"{str(folder)!r} has the checkpoints of {listing(sorted(prefixes))}: give file_name_prefix=."
+        )
     return sorted((each for each in found if file_name_prefix in (None, each.prefix)), key=lambda each: each.number)
 
 
@@ -133,7 +135,9 @@ class CheckpointListener(Listener):
         if keep_every and not keep_last:
             raise ArgumentError("keep_every= needs keep_last=; without it, every checkpoint is kept.")
         if not isinstance(file_name_prefix, str) or not re.fullmatch(r'[^\0-\37/\\:*?"<>|]{1,64}', file_name_prefix):
-            raise ArgumentError(f"file_name_prefix must be a short, plain part of a file name, not {file_name_prefix!r}.")
+            raise ArgumentError(
+                f"file_name_prefix must be a short, plain part of a file name, not {file_name_prefix!r}."
+            )
         self._since_last, self._save_updater_state, self._log = since_last, save_updater_state, log_saving
         self._delete_existing, self._append = delete_existing, append
 

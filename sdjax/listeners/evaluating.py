@@ -123,7 +123,10 @@ class BaseEvaluationListener(Listener):
         wanted = self.evaluations()
         self._filling = {
             operation: [replace(each, evaluation=each.evaluation.new_instance()) for each in part]
-            for operation, part in ((Operation.TRAINING, wanted.train), (Operation.TRAINING_VALIDATION, wanted.validation))
+            for operation, part in (
+                (Operation.TRAINING, wanted.train),
+                (Operation.TRAINING_VALIDATION, wanted.validation),
+            )
         }
         self.epoch_start_evaluations(sd, at)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, fields
 from enum import auto
 from typing import TYPE_CHECKING, Any, Protocol
@@ -150,8 +150,11 @@ class Listener:
         """The tensors that `activation_available` and `gradient_available` want. It is asked once in a call."""
         return None
 
-    def wants_arrays(self, sd: Model, at: At) -> bool:
-        """Whether this batch is to reach the callbacks that get arrays. One that reaches none runs at full speed."""
+    def wants_arrays(self, sd: Model, at: At) -> bool | Set[str]:
+        """Whether this batch is to reach the callbacks that get arrays, or the names of those that it is to reach.
+
+        A batch that reaches none runs at full speed.
+        """
         return True
 
     def fit_planned(self, sd: Model, epochs: int, batches: int | None) -> None:

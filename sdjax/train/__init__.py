@@ -2,6 +2,7 @@
 
 from sdjax.train.config import TrainingConfig
 from sdjax.train.described import from_dict
+from sdjax.train.pure import TrainState
 from sdjax.train.regularization import L1Regularization, L2Regularization, Regularization, WeightDecay
 from sdjax.train.schedules import (
     CycleSchedule,
@@ -57,6 +58,7 @@ __all__ = [
     "Sgd",
     "SigmoidSchedule",
     "StepSchedule",
+    "TrainState",
     "TrainingConfig",
     "Updater",
     "WeightDecay",

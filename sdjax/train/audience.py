@@ -1,7 +1,7 @@
 """Telling listeners what happens, and working out what they ask of a run."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import contextmanager
 from typing import Any
 
@@ -53,7 +53,9 @@ class Audience:
     ) -> None:
         self.model, self.operation = model, operation
         default = Listener().is_active
-        groups = [[each for each in group if (getattr(each, "is_active", None) or default)(operation)] for group in groups]
+        groups = [
+            [each for each in group if (getattr(each, "is_active", None) or default)(operation)] for group in groups
+        ]
         self._outer, self._inner = _distinct(groups), _distinct(groups[::-1] if inside_out else groups)
         self.watchers = [watcher for each in self._inner if (watcher := self._watcher(each, resolve))]
 
@@ -75,7 +77,9 @@ class Audience:
 
     def watch(self, at: At, batch: Any) -> Watch | None:
         """What listeners want of this batch's arrays; None if nothing."""
-        watchers = [each for each in self.watchers if each.wants is None or each.wants(self.model, at)]
+        wishes = ((each, each.wants is None or each.wants(self.model, at)) for each in self.watchers)
+        watchers = [each.only(wish) if isinstance(wish, Set) else each for each, wish in wishes if wish]
+        watchers = [each for each in watchers if each.hooks]
         return Watch(self.model, at, batch, watchers) if watchers else None
 
     @contextmanager

@@ -57,12 +57,12 @@ class _Losses(GraphFunction):
 
 
 def pure_step(
-    trainer: Trainer, config: TrainingConfig, losses: tuple[Value, ...], name_of: Callable[[Any], str], narrow: bool
+    trainer: Trainer, config: TrainingConfig, losses: tuple[Value, ...], name_of: Callable[[Any], str], **options: Any
 ) -> tuple[Callable[[], TrainState], Callable[[TrainState, Any], tuple[TrainState, jax.Array]]]:
     runtime, now, config = trainer.runtime, config, replace(config)
     plan = runtime.plan(losses)
     optimizer = Optimizer(config._recipe, runtime.graph, plan)
-    function = _Losses(runtime, {v.name: v for v in losses}, name_of, narrow=narrow, training=True, return_state=True)
+    function = _Losses(runtime, {v.name: v for v in losses}, name_of, training=True, return_state=True, **options)
     function._mode = function._mode._replace(forward=False, remat=config.remat, **mode_options(config._recipe))
     read = set(plan.weights)
     statistics = {

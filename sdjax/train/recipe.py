@@ -167,7 +167,7 @@ class Optimizer:
             scores = sum(each.score(w, *clock) for each in penalties for w in at.values())
             return (loss if recipe.minimize else -loss) + scores
 
-        def value_fn(some: Tree) -> Any:
+        def value_fn(some: Tree, epoch: Any = None) -> Any:  # a line search hands on the arguments it does not know
             return objective(loss_at(params | some), params | some)
 
         updates, state = {}, dict(state)

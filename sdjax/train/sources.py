@@ -45,7 +45,9 @@ class Source:
             return
         if is_one_batch(data) or (lone_array and is_array(data)):
             data = [data]
-        elif is_array(data) or isinstance(data, str) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
+        elif (
+            is_array(data) or isinstance(data, str) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__"))
+        ):
             raise FeedError(
                 f"{role} must be an iterable of batches, such as [(x, y), ...], or arrays with a batch_size=, such as "
                 f"(x, y), not a {type(data).__name__}."
@@ -114,7 +116,9 @@ def _mapped(function: Callable[..., Any], data: Any) -> Any:
     if isinstance(data, Mapping):
         return {key: _mapped(function, part) for key, part in data.items()}
     if isinstance(data, DataSet | MultiDataSet):
-        parts = {k: tuple(x) if isinstance(data, MultiDataSet) and isinstance(x, list) else x for k, x in vars(data).items()}
+        parts = {
+            k: tuple(x) if isinstance(data, MultiDataSet) and isinstance(x, list) else x for k, x in vars(data).items()
+        }
         return replace(data, **_mapped(function, parts))
     return None if data is None else function(data)
 

@@ -66,7 +66,11 @@ class Stepper:
         """Jit a function from weights and buffers to their successors, which lie where they lay, and `more` results."""
         if self._layout is None:
             return jax.jit(function, donate_argnums=(0, 1))
-        shardings = ([x.sharding for x in weights], [x.sharding for x in buffers], *[self._layout.sharding(None)] * more)
+        shardings = (
+            [x.sharding for x in weights],
+            [x.sharding for x in buffers],
+            *[self._layout.sharding(None)] * more,
+        )
         return jax.jit(function, donate_argnums=(0, 1), out_shardings=shardings)
 
     def propose(

@@ -214,7 +214,7 @@ class Trainer:
                 )
 
             step = runtime.executables.find(plan, (config._recipe, state.layout, mode), *inputs, make)
-        plain = not (plan.fixed or plan.stages or plan.unbounded) and all(
+        plain = not (inputs.fixed or plan.adaptive or plan.stages or plan.unbounded) and all(
             value is KEY
             or (
                 value.kind is VariableType.PLACEHOLDER

@@ -1,6 +1,6 @@
 """Handing one batch's activations, gradients, updates and ops to the listeners that ask for them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import jax
@@ -29,6 +29,11 @@ class Watcher(NamedTuple):
     wants: Callable[..., Any] | None
     activations: dict[Value, str] | None  # with the names that it asked for; None for all
     gradients: dict[Value, str]  # empty for all variables
+
+    def only(self, callbacks: Set[str]) -> "Watcher":
+        hooks = {name: hook for name, hook in self.hooks.items() if name in callbacks}
+        activations = self.activations if "activation_available" in hooks else {}
+        return Watcher(hooks, None, activations, self.gradients if "gradient_available" in hooks else {})
 
     @property
     def op_by_op(self) -> bool:

@@ -1,4 +1,4 @@
-"""Attributes and strings as JSON. A tuple is a list; what JSON lacks is an object with one key, which names its kind."""
+"""Attributes and strings as JSON. A tuple is a list; what JSON lacks is an object whose one key names its kind."""
 
 import base64
 import json
