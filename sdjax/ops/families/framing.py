@@ -17,7 +17,7 @@ def lone(x: Array, what: str) -> Array:
     return x.reshape(())
 
 
-@op(host=True)
+@op(host=True, strings=True)
 def pad_axes(
     x: Tensor,
     pads: Static[Ints],
@@ -50,7 +50,7 @@ def pad_axes(
     return xp.pad(x, widths, constant_values=fill)
 
 
-@op(host=True)
+@op(host=True, strings=True)
 def center_crop_pad(x: Tensor, shape: Static[Ints], axes: Axes = None) -> Array:
     """x cropped, or padded with zeros, on both sides of the axes to the sizes `shape`. An odd cell goes last."""
     need_sizes(shape)
@@ -62,7 +62,7 @@ def center_crop_pad(x: Tensor, shape: Static[Ints], axes: Axes = None) -> Array:
     return pad_axes(x, (*before, *(change - lead for change, lead in zip(changes, before, strict=True))), None, axes)
 
 
-@op(host=True)
+@op(host=True, strings=True)
 def triangle(x: Tensor, diagonal: Index | None = None, *, upper: bool = True) -> Array:
     """The matrices x with zeros below a diagonal, or if not `upper` above it. 0 is the main one, 1 the next above."""
     need_rank(x, 2)
@@ -80,7 +80,7 @@ def eye_like(x: Shaped, diagonal: int = 0, dtype: DType | None = None) -> Array:
     return xp.eye(rows, columns, max(-rows, min(diagonal, columns)), available(x.dtype) if dtype is None else dtype)
 
 
-@op(host=True)
+@op(host=True, strings=True)
 def one_hot_of_values(indices: Loose, depth: Static[Scalar], values: Tensor, axis: int = -1) -> Array:
     """`values[1]` at each index along a new axis of size `depth`, and `values[0]` elsewhere.
 
@@ -101,13 +101,13 @@ def axes_or_all(x: Shaped, axes: Index, *, of_size_one: bool = False) -> Array:
     return xp.asarray([axis for axis, size in enumerate(x.shape) if size == 1 or not of_size_one], index_dtype())
 
 
-@op(host=True)
+@op(host=True, strings=True)
 def move_axis(x: Tensor, source: int, destination: int) -> Array:
     """x with one axis in another place, and the others in their order."""
     return xp.moveaxis(x, one_axis(x, source), one_axis(x, destination))
 
 
-@op(host=True)
+@op(host=True, strings=True)
 def as_rows(x: Tensor) -> Array:
     """A vector as a matrix of one row. A tensor of more axes stays as it is."""
     need_rank(x, 1)

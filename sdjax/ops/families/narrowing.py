@@ -5,13 +5,14 @@ from typing import Literal, TypeAlias
 import ml_dtypes
 import numpy as np
 
-from sdjax.ir.dtypes import FLOAT32, NARROW, DType, bit_width, kind_of
+from sdjax.ir.dtypes import FLOAT32, NARROW, STRING, DType, bit_width, kind_of
 from sdjax.ir.errors import ArgumentError
 from sdjax.ops.context import available, xp
 from sdjax.ops.families.conversion import cast
 from sdjax.ops.problems import Problem, dtype_problem
 from sdjax.ops.registry import op
 from sdjax.ops.signature import Array, Shaped, Tensor
+from sdjax.ops.text import cast_text
 
 Rounding: TypeAlias = Literal["up", "down", "nearest"]
 
@@ -28,7 +29,7 @@ def _power_of_two(x: Array, saturate: bool, rounding: Rounding) -> Array:
     return xp.where(bits > infinite if saturate else bits != held, 255, codes).astype(np.uint8).view(_POWERS)
 
 
-@op(host=True)
+@op(host=True, strings=True)
 def narrow_cast(
     x: Tensor,
     like: Shaped | None = None,
@@ -47,6 +48,8 @@ def narrow_cast(
         if like is None:
             raise Problem(ArgumentError, "needs a dtype, or a tensor that has it")
         dtype = available(like.dtype)
+    if STRING in (dtype, x.dtype):
+        return xp.asarray(cast_text(np.asarray(x), dtype))
     if dtype not in NARROW or dtype == x.dtype:
         return cast(x, dtype)
     if kind_of(dtype) != "f":

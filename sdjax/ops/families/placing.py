@@ -77,7 +77,7 @@ def gather_elements(x: Tensor, indices: Index, axis: int = 0) -> Array:
     return pick(x, tuple(coordinates))
 
 
-@op()
+@op(strings=True)
 def scatter_elements(x: Tensor, indices: Index, updates: Tensor, axis: int = 0, reduction: Reduction = "none") -> Array:
     """A copy of x with `updates` merged into the elements that `gather_elements` would read.
 
@@ -86,7 +86,7 @@ def scatter_elements(x: Tensor, indices: Index, updates: Tensor, axis: int = 0, 
     return _scattered(x, indices.shape, _element_coordinates(x, indices, axis), updates, reduction)
 
 
-@op()
+@op(strings=True)
 def scatter_slices(x: Tensor, indices: Index, updates: Tensor, reduction: Reduction = "none") -> Array:
     """A copy of x with `updates` merged into the slices that `gather_nd` would read, as in `scatter_elements`."""
     need_rank(indices, 1)
@@ -96,7 +96,7 @@ def scatter_slices(x: Tensor, indices: Index, updates: Tensor, reduction: Reduct
     return _scattered(x, indices.shape[:-1], coordinates, updates, reduction)
 
 
-@op()
+@op(strings=True)
 def write_steps(
     cache: Tensor, steps: Tensor, starts: Index | None = None, axis: int = -2, *, circular: bool = False
 ) -> Array:

@@ -9,7 +9,7 @@ from sdjax.ops.registry import op
 from sdjax.ops.signature import Array, Mask, Ordered, Size, Tensor
 
 
-@op()
+@op(strings=True)
 def nonzero(x: Tensor, *, size: Size = None) -> Array:
     """The int64 coordinates of the elements that are not zero, as [rank, count]."""
     return argwhere(xp.atleast_1d(x), size=size).T[: x.ndim]

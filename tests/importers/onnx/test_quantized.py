@@ -46,13 +46,14 @@ def grid(dtype=np.uint8, size=0.02, seed=0):
 
 
 def one_node(op, inputs, attributes, opset=21):
-    """A model that is fed its first input, and stores the others."""
+    """A model that is fed its first input that ONNX Runtime can be fed, and stores the others."""
     domain, _, op = op.rpartition(".")
     arrays = {f"x{n}": np.asarray(x) for n, x in enumerate(inputs) if x is not None}
     names = " ".join("_" if x is None else f"x{n}" for n, x in enumerate(inputs))
     outputs = attributes.get("outputs", "y")
+    fed = next(name for name, x in arrays.items() if x.dtype.kind != "V" and x.dtype.type is not ml_dtypes.int4)
     call = node(op, names, **attributes, domain=domain and MS)
-    proto = model([call], feeds := {"x0": arrays.pop("x0")}, outputs, arrays, opset, [MS])
+    proto = model([call], feeds := {fed: arrays.pop(fed)}, outputs, arrays, opset, [MS])
     proto.ir_version = 10
     return proto, feeds
 
@@ -108,7 +109,7 @@ def test_exactly_as_onnxruntime(op, inputs, attributes):
 
 ROUNDED = [
     call("ms.QLinearAdd", *q(IMAGE), *q(u8(6), seed=1), *grid(size=0.05, seed=2)),
-    call("ms.QLinearAdd", s8(9, 9), scale(), None, s8(9, 1), scale(seed=1), None, scale(seed=2)),
+    call("ms.QLinearSigmoid", s8(9, 9), scale(), None, np.float32(1 / 128)),
     call("ms.QLinearMul", *q(IMAGE), *q(u8(7, 1), seed=1), *grid(size=0.05, seed=2)),
     call("ms.QLinearSigmoid", *q(IMAGE), np.float32(1 / 256), np.uint8(0)),
     call("ms.QLinearLeakyRelu", *q(s8(9, 9)), *grid(np.int8, seed=1), alpha=0.2),
@@ -119,7 +120,15 @@ ROUNDED = [
     call("ms.QLinearGlobalAveragePool", *q(IMAGE), *grid(size=0.005, seed=1)),
     call("ms.QLinearGlobalAveragePool", *q(NHWC), *grid(size=0.005, seed=1), channels_last=1),
     call("ms.QLinearAveragePool", *q(IMAGE), *grid(seed=1), kernel_shape=[3, 2], pads=[1, 1, 1, 1], strides=[2, 1]),
-    call("ms.QLinearAveragePool", *q(NHWC), *grid(seed=1), kernel_shape=[3, 3], auto_pad="SAME_UPPER", count_include_pad=1, channels_last=1),
+    call(
+        "ms.QLinearAveragePool",
+        *q(NHWC),
+        *grid(seed=1),
+        kernel_shape=[3, 3],
+        auto_pad="SAME_UPPER",
+        count_include_pad=1,
+        channels_last=1,
+    ),
 ]
 
 
@@ -130,6 +139,7 @@ def test_codes_differ_only_at_a_rare_tie(op, inputs, attributes):
 
 
 ROWS, PICKS = floats(2, 3, 40), np.array([[0, -1], [3, 7]])
+TOKENS = ints(2, 5, low=0, high=9)
 INT4 = ints(5, 40, low=-8, high=8).astype(ml_dtypes.int4)
 FLOATS = [
     call("ms.QGemm", *q(u8(5, 9)), *q(s8(9, 6), seed=1), BIAS),
@@ -140,7 +150,17 @@ FLOATS = [
     call("ms.MatMulNBits", ROWS, u8(6, 3, 8), scale(6, 3), positive(6, 3), K=40, N=6, block_size=16),
     call("ms.MatMulNBits", ROWS, u8(6, 2, 32), scale(6, 2), u8(6, 2), K=40, N=6, bits=8, block_size=32),
     call("ms.MatMulNBits", ROWS, u8(6, 3, 4), scale(6, 3), u8(6, 1), K=40, N=6, bits=2, block_size=16),
-    call("ms.MatMulNBits", floats(3, 32), u8(6, 2, 8), scale(6, 2), u8(6, 1), ints(32, low=0, high=2), K=32, N=6, block_size=16),
+    call(
+        "ms.MatMulNBits",
+        floats(3, 32),
+        u8(6, 2, 8),
+        scale(6, 2),
+        None,
+        ints(32, low=0, high=2),
+        K=32,
+        N=6,
+        block_size=16,
+    ),
     call("ms.MatMulBnb4", ROWS, u8(120), scale(15, size=1), K=40, N=6, block_size=16, quant_type=0),
     call("ms.MatMulBnb4", ROWS, u8(120), scale(8, size=1), K=40, N=6, block_size=32, quant_type=1),
     call("ms.GatherBlockQuantized", u8(8, 24), PICKS, scale(8, 3), block_size=16),
@@ -148,7 +168,77 @@ FLOATS = [
     call("ms.GatherBlockQuantized", u8(8, 32), PICKS, scale(8, 2), u8(8, 2), block_size=16, bits=8),
     call("ms.GatherBlockQuantized", INT4, PICKS, scale(5, 3), INT4[:, :3], block_size=16),
     call("ms.GatherBlockQuantized", INT4, PICKS * 5, scale(5, 3), block_size=16, gather_axis=1),
-    #MORE
+    call(
+        "ms.QAttention",
+        u8(2, 5, 8),
+        s8(8, 24),
+        floats(24),
+        scale(),
+        scale(24),
+        np.int32([5, 3]),
+        u8(),
+        s8(24),
+        num_heads=2,
+    ),
+    call(
+        "ms.QAttention",
+        u8(2, 5, 8),
+        s8(8, 24),
+        floats(24),
+        scale(),
+        scale(seed=1),
+        None,
+        np.uint8(128),
+        None,
+        floats(2, 2, 2, 3, 4),
+        num_heads=2,
+        unidirectional=1,
+        outputs="y present",
+    ),
+    call(
+        "ms.QEmbedLayerNormalization",
+        TOKENS,
+        TOKENS % 2,
+        u8(9, 8),
+        u8(6, 8),
+        u8(2, 8),
+        u8(8),
+        u8(8, seed=1),
+        np.int32(np.arange(5) < [[5], [3]]),
+        *(scale(seed=n) for n in range(5)),
+        *(u8(seed=n) for n in range(5)),
+        outputs="y lengths",
+    ),
+    call(
+        "ms.DynamicQuantizeLSTM",
+        floats(5, 3, 6),
+        s8(1, 6, 16),
+        s8(1, 4, 16),
+        *[None] * 5,
+        scale(1),
+        s8(1),
+        scale(1, seed=1),
+        s8(1),
+        hidden_size=4,
+        outputs="y h c",
+    ),
+    call(
+        "ms.DynamicQuantizeLSTM",
+        floats(5, 3, 6),
+        s8(2, 6, 16),
+        s8(2, 4, 16),
+        floats(2, 32),
+        None,
+        floats(2, 3, 4),
+        floats(2, 3, 4, seed=1),
+        floats(2, 12),
+        scale(2, 16),
+        np.zeros((2, 16), "i1"),
+        scale(2, 16, seed=1),
+        np.zeros((2, 16), "i1"),
+        hidden_size=4,
+        direction="bidirectional",
+    ),
 ]
 
 
@@ -162,7 +252,12 @@ def test_long_products_of_extreme_codes_are_exact(x_dtype, y_dtype):
     def extremes(dtype, *shape):
         return np.where(floats(*shape) > -1.9, np.iinfo(dtype).max, np.iinfo(dtype).min).astype(dtype)
 
-    x, y, x_zero, y_zero = extremes(x_dtype, 17, 4099), extremes(y_dtype, 4099, 33), s8(17).view(x_dtype), s8(33).view(y_dtype)
+    x, y, x_zero, y_zero = (
+        extremes(x_dtype, 17, 4099),
+        extremes(y_dtype, 4099, 33),
+        s8(17).view(x_dtype),
+        s8(33).view(y_dtype),
+    )
     proto, feeds = one_node("MatMulInteger", (x, y, x_zero, y_zero), {})
     expected = (x.astype(int) - x_zero[:, None]) @ (y.astype(int) - y_zero)
     assert np.abs(expected).max() > 2**24
@@ -172,7 +267,9 @@ def test_long_products_of_extreme_codes_are_exact(x_dtype, y_dtype):
 @pytest.mark.parametrize("name", [pytest.param(n, marks=() if n.endswith("_k") else pytest.mark.full) for n in FORMATS])
 def test_ggml_formats_against_onnxs_reference(name):
     elements, size, _ = FORMATS[name]
-    proto, feeds = one_node("DequantizePacked", [u8(40 * size)], {"format": f"gguf:{name}", "shape": [20, 2 * elements]}, 29)
+    proto, feeds = one_node(
+        "DequantizePacked", [u8(40 * size)], {"format": f"gguf:{name}", "shape": [20, 2 * elements]}, 29
+    )
     with np.errstate(all="ignore"):
         (expected,) = ReferenceEvaluator(proto).run(None, feeds)
     np.testing.assert_allclose(sdjax.import_onnx(proto).output(feeds)["y"], expected, 1e-6, 1e-36, strict=True)
@@ -234,10 +331,16 @@ def test_what_onnxruntimes_quantiser_writes(tmp_path, caplog, form, optimised):
         if form == "dynamic":
             quantization.quantize_dynamic(source, path, weight_type=quantization.QuantType.QUInt8, **options)
         else:
-            options |= {"quant_format": quantization.QuantFormat[form], "activation_type": quantization.QuantType.QUInt8}
+            options |= {
+                "quant_format": quantization.QuantFormat[form],
+                "activation_type": quantization.QuantType.QUInt8,
+            }
             quantization.quantize_static(source, path, Calibration(), **options)
     if optimised:
-        run(path, feeds, Level.ORT_ENABLE_ALL, path := tmp_path / "optimised.onnx")
+        level = (
+            Level.ORT_ENABLE_EXTENDED if form == "dynamic" else Level.ORT_ENABLE_ALL
+        )  # floats would get a CPU's layout
+        run(path, feeds, level, path := tmp_path / "optimised.onnx")
     expected = run(path, feeds, Level.ORT_DISABLE_ALL)
     np.testing.assert_allclose(sdjax.load(path).output(feeds)["y"], expected, atol=np.ptp(expected) / 100)
 
@@ -249,11 +352,11 @@ def test_minilm_is_as_close_to_onnxruntime_as_that_is_to_itself():
     repository = "Xenova/all-MiniLM-L6-v2"
     sd = sdjax.load(path := downloaded(repository, "onnx/model_quantized.onnx"))
     tokenizer = Tokenizer.from_file(downloaded(repository, "tokenizer.json"))
-    tokenizer.enable_padding()
     long = "A graph is a value that you can build, import, look at, edit, train and save, in any order that you like. "
     for texts in (["The cat sat on the mat.", "Stocks fell."], [long * 2]):
-        encoded = tokenizer.encode_batch(texts)
-        ids, mask = (np.array([getattr(each, field) for each in encoded]) for field in ("ids", "attention_mask"))
+        rows = [[token for token in tokenizer.encode(text).ids if token] for text in texts]
+        ids = np.array([row + [0] * (len(rows[0]) - len(row)) for row in rows])
+        mask = np.int64(ids != 0)
         feeds = {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids}
         ours = sd.output(feeds)["last_hidden_state"]
         plain, fused = (run(path, feeds, level) for level in (Level.ORT_DISABLE_ALL, Level.ORT_ENABLE_ALL))

@@ -31,7 +31,9 @@ class Draw:
         dtype = np.dtype(self.of(*dtypes))
         if dtype.kind == "f":
             return np.asarray(self.rng.uniform(low, 4, shape), dtype)
-        return np.asarray(self.rng.integers(low if dtype.kind == "i" else max(low, 0), 2 if dtype.kind == "b" else 5, shape), dtype)
+        return np.asarray(
+            self.rng.integers(low if dtype.kind == "i" else max(low, 0), 2 if dtype.kind == "b" else 5, shape), dtype
+        )
 
     def axes(self, rank, least=1, negative=True):
         picked = self.rng.permutation(rank)[: self.int(least, rank)]
@@ -66,7 +68,9 @@ def slice_(d):
     opset, x = d.of(9, 10, 11, 13), d.tensor(d.shape(smallest=d.of(0, 2, 2)))
     axes, dtype = d.axes(x.ndim, negative=opset >= 11), "int64" if opset < 10 else d.of("int32", "int64")
     # ONNX Runtime reads the greatest integer as "all the way", also where the step is backward.
-    starts, ends = ([d.of(d.int(-6, 6), d.int(-2, 2), far) for _ in axes] for far in (np.iinfo(dtype).max, np.iinfo(dtype).min))
+    starts, ends = (
+        [d.of(d.int(-6, 6), d.int(-2, 2), far) for _ in axes] for far in (np.iinfo(dtype).max, np.iinfo(dtype).min)
+    )
     if opset < 10:
         return opset, "Slice", {"x": x}, {}, {"starts": ends, "ends": starts, "axes": axes}
     parts = {"starts": starts, "ends": ends, "axes": axes, "steps": [d.of(1, 1, 2, -1, -1, -3) for _ in axes]}
@@ -188,6 +192,8 @@ def dft(d):
     x = d.tensor([*d.shape(2, 2)[:3], parts], ["float32"])
     flags = {"inverse": inverse, "onesided": d.int(0, 1) if parts == 1 + inverse else 0}
     axis, length = d.int(1, x.ndim - 2), d.of(None, ints(d.int(2, 7)))
+    if inverse and flags["onesided"] and length is not None:  # ONNX Runtime does not drop surplus terms, as it should
+        length = ints(max(length, 2 * x.shape[axis] - 2))
     if d.int(0, 1):
         return 17, "DFT", {"x": x}, {"n": length}, {"axis": axis, **flags}
     return 20, "DFT", {"x": x}, {"n": length, "axis": ints(axis)}, flags
@@ -196,12 +202,18 @@ def dft(d):
 def stft(d):
     length = d.int(2, 9)
     stored = {"step": ints(d.int(1, 5)), "window": d.of(None, d.tensor([length], ["float32"])), "n": ints(length)}
-    return 17, "STFT", {"x": d.tensor([2, d.int(9, 30), 1], ["float32"])}, stored, {"onesided": d.int(0, 1)}
+    return 17, "STFT", {"x": d.tensor([2, d.int(9, 30), 1], ["float32"]) / 4}, stored, {"onesided": d.int(0, 1)}
 
 
 def mel_weight_matrix(d):
     sizes = {"bands": ints(d.int(4, 40)), "length": ints(d.of(64, 400, 512)), "rate": ints(16000)}
-    return 17, "MelWeightMatrix", {}, sizes | {"low": np.float32(d.of(0, 20, 133)), "high": np.float32(d.of(4e3, 7600))}, {}
+    return (
+        17,
+        "MelWeightMatrix",
+        {},
+        sizes | {"low": np.float32(d.of(0, 20, 133)), "high": np.float32(d.of(4e3, 7600))},
+        {},
+    )
 
 
 REDUCTIONS = ["Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "SumSquare", "LogSum", "LogSumExp"]

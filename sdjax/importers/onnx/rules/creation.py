@@ -7,7 +7,7 @@ from onnx import TensorProto
 
 from sdjax.importers.onnx.registry import NodeBuilder, rule
 from sdjax.importers.onnx.tensors import read_dtype
-from sdjax.ir.dtypes import DType, HostArray
+from sdjax.ir.dtypes import DType, HostArray, as_strings
 from sdjax.ir.graph import Value
 
 
@@ -20,8 +20,12 @@ def constant(
     value_floats: Sequence[float] | None = None,
     value_int: int | None = None,
     value_ints: Sequence[int] | None = None,
+    value_string: str | None = None,
+    value_strings: Sequence[str] | None = None,
+    sparse_value: HostArray | None = None,
 ) -> Value:
-    given = [] if value is None else [value]
+    given = [each for each in (value, sparse_value) if each is not None]
+    given += [as_strings(each) for each in (value_string, value_strings) if each is not None]
     given += [np.array(each, np.float32) for each in (value_float, value_floats) if each is not None]
     given += [np.array(each, np.int64) for each in (value_int, value_ints) if each is not None]
     if len(given) != 1:
