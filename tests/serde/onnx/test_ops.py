@@ -1,0 +1,74 @@
+"""The cases of every op that has an export rule, through onnx's checker and ONNX Runtime, against their references."""
+
+import numpy as np
+import onnx
+import pytest
+
+import sdjax
+from sdjax.ops import OPS
+from sdjax.serde.onnx.registry import RULES
+from tests.ops.test_generic import EVERY_CASE, assert_results, for_cases, reference
+from tests.serde.onnx.running import exported, run
+
+# The words of the refusals that are meant. Any other is a failure.
+REFUSED = {}
+
+
+def runs_in_onnxruntime(case):
+    arrays = case.arrays
+    if any(word in case.op for word in ("lstm", "gru", "rnn")) and any(x.size == 0 for x in arrays):
+        return False  # it ends the process
+    if "max_pool" in case.op and any(x.dtype.kind == "f" and np.isnan(x).any() for x in arrays):
+        return False  # it skips NaN
+    return all(x.dtype.isbuiltin == 1 and x.dtype.kind != "c" for x in arrays)
+
+
+CASES = [case for case in EVERY_CASE if case.op in RULES and runs_in_onnxruntime(case)]
+EXACT = [case for case in CASES if not case.random and not case.training]
+
+
+def results_of(case, *, open_sizes, opset):
+    """What ONNX Runtime gives; None if the export is refused for a reason that is meant."""
+    sd, results, feeds = case.build(case.arrays, open_sizes=open_sizes and case.open_sizes)
+    try:
+        model = exported(sd, outputs=results, opset=opset)
+    except sdjax.UnsupportedError as error:
+        meant = [*REFUSED.get(case.op, ()), "with an open size", "rank is not known", *["before opset"] * (opset < 20)]
+        assert any(words in str(error) for words in meant), error
+        return None
+    if all(info.type.tensor_type.HasField("shape") for info in model.graph.output):  # which the checker demands
+        onnx.checker.check_model(model, full_check=True)
+    found = run(model, feeds)
+    return [found[result.name] for result in results]
+
+
+def check(case, **options):
+    if (actual := results_of(case, **options)) is not None:
+        assert_results(case, actual, reference(case, case.arrays), case.arrays)
+    return actual is not None
+
+
+def test_every_rule_is_for_an_op():
+    assert RULES.keys() <= OPS.keys()
+
+
+@pytest.mark.parametrize("op", sorted({case.op for case in EXACT}))
+def test_some_case_of_each_op_exports_and_matches(op):
+    assert any(check(case, open_sizes=False, opset=20) for case in EXACT if case.op == op)
+
+
+@for_cases(cases=EXACT, sample=False)
+@pytest.mark.parametrize(("open_sizes", "opset"), [(False, 20), (True, 20), (False, 9), (True, 11), (False, 13)])
+def test_each_case_matches_or_is_refused(case, open_sizes, opset):
+    check(case, open_sizes=open_sizes, opset=opset)
+
+
+@for_cases(
+    lambda case: case.random and OPS[case.op].random and "dropout" not in case.op and "relu" not in case.op, cases=CASES
+)
+def test_random_ops_draw_from_their_distributions(case):
+    import onnxruntime
+
+    onnxruntime.set_seed(0)
+    if (actual := results_of(case, open_sizes=False, opset=20)) is not None:
+        case.reference(*actual, *case.arrays)
