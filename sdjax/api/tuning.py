@@ -33,12 +33,12 @@ class Tuning(Editing):
 
     def weights(self, *patterns: Patterns) -> list[Weight]:
         """The stored tensors that match, by default all, and whether `fit` changes each. It prints as a table."""
-        chosen = self._matching(patterns) if patterns else select(self._graph, ["*"])
+        chosen = self._selected(patterns) if patterns else select(self._graph, ["*"])
         return list_weights(self._graph, [value for value in chosen if value.stored])
 
     def freeze(self, *patterns: Patterns) -> list[str]:
         """Keep `fit` from changing the variables that match, and return their names. "*" matches all."""
-        chosen = [value for value in self._matching(patterns) if value.kind is VariableType.VARIABLE]
+        chosen = [value for value in self._selected(patterns) if value.kind is VariableType.VARIABLE]
         return self._set_kind(chosen, VariableType.CONSTANT)
 
     def unfreeze(self, *patterns: Patterns) -> list[str]:
@@ -46,7 +46,7 @@ class Tuning(Editing):
 
         Unlike in `convert_to_variables`, a pattern leaves out masks, statistics and the like. A name does not.
         """
-        chosen = [value for value in self._matching(patterns) if value.kind is VariableType.CONSTANT]
+        chosen = [value for value in self._selected(patterns) if value.kind is VariableType.CONSTANT]
         named = {self._value(name) for name in flatten_names(patterns) if name in self}
         roles = roles_of(self._graph, chosen)
         return self._set_kind([v for v in chosen if v in named or roles[v] != "fixed"], VariableType.VARIABLE)
@@ -99,7 +99,7 @@ class Tuning(Editing):
         """Add the adapters, by default all, to their weights and remove them. Returns the names of those weights."""
         adapters = adapters_of(self._graph)
         if patterns:
-            chosen = set(self._matching(patterns))
+            chosen = set(self._selected(patterns))
             adapters = {base: node for base, node in adapters.items() if not chosen.isdisjoint(node.inputs)}
         if not adapters:
             raise GraphError(f"there is no adapter to merge{' among those weights' if patterns else ''}.")
@@ -109,7 +109,7 @@ class Tuning(Editing):
             merge(self._graph, list(adapters.values()))
         return [value.name for value in adapters]
 
-    def _matching(self, patterns: Sequence[Any]) -> list[Value]:
+    def _selected(self, patterns: Sequence[Any]) -> list[Value]:
         graph, found = self._graph, set[Value]()
         if not patterns:
             raise ArgumentError('give at least one name or pattern; "*" matches all.')
@@ -138,7 +138,7 @@ class Tuning(Editing):
         factors = {value for node in adapters.values() for value in node.inputs[1:]}
         found: dict[Value, Matrices] = {}
         for pattern in flatten_names(patterns) or [()]:
-            matches = [v for v in self._matching(flatten_names(pattern)) if v.stored and v not in factors]
+            matches = [v for v in self._selected(flatten_names(pattern)) if v.stored and v not in factors]
             if not (forms := {value: form for value in matches if (form := as_matrices(value, uses[value]))}):
                 raise GraphError(
                     f"{self._name_of(pattern)!r} matches no float weights of a product or a convolution, "

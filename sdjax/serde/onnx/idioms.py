@@ -31,12 +31,15 @@ class Idioms(Net):
         parts = [self.constant(item).to(INT64) for item in items]
         return self.concat([x if x.shape and len(x.shape) == 1 else self.flat(x) for x in parts], 0)
 
-    def items(self, vector: Wire | Sequence[int]) -> list[Extent]:
-        """The inverse of `vector`."""
+    def items(self, vector: Wire | Sequence[int], count: int | None = None) -> list[Extent]:
+        """The inverse of `vector`. `count` is its length, for where that may not be known."""
         if not isinstance(vector, Wire):
             return list(vector)
         vector = self.vector(vector)
-        return [self.extent(self("Gather", vector, position)) for position in range(vector.fixed(0))]
+        return [
+            self.extent(self("Gather", vector, position))
+            for position in range(vector.fixed(0) if count is None else count)
+        ]
 
     def extent(self, x: Extent) -> Extent:
         """One integer, as a number if it is known, and otherwise as an int64 scalar."""

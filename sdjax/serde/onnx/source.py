@@ -10,11 +10,9 @@ from sdjax.ir.errors import ModelFileError
 from sdjax.ir.graph import Graph, Value, ancestors
 from sdjax.ops.inference import type_of
 from sdjax.passes.adapters import adapted_base
-from sdjax.serde.onnx.digests import SOURCE, Group, seal, unedited_groups
+from sdjax.serde.onnx.digests import SOURCE, Group, unedited_groups
 from sdjax.serde.onnx.schemas import domain_of, find_schema, fits, means_the_same
 from sdjax.serde.onnx.subgraphs import nodes_within, subgraphs_of, tensors_of
-
-__all__ = ["Source", "seal"]
 
 
 class Source:

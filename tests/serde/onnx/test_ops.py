@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 import sdjax
@@ -11,15 +12,23 @@ from tests.ops.test_generic import EVERY_CASE, assert_results, for_cases, refere
 from tests.serde.onnx.running import exported, run
 
 # The words of the refusals that are meant. Any other is a failure.
-REFUSED = {}
+REFUSED = {
+    "choose": ["with other="],
+    "image_resize": ["preserve_aspect_ratio"],
+    "space_to_batch_nd": ["computed blocks"],
+}
 
 
 def runs_in_onnxruntime(case):
     arrays = case.arrays
     if any(word in case.op for word in ("lstm", "gru", "rnn")) and any(x.size == 0 for x in arrays):
         return False  # it ends the process
-    if "max_pool" in case.op and any(x.dtype.kind == "f" and np.isnan(x).any() for x in arrays):
-        return False  # it skips NaN
+    if case.op == "is_max" and arrays[0].size == 0:
+        return False  # it has no ArgMax of nothing
+    if any(word in case.op for word in ("max_pool", "unique")) and any(
+        x.dtype.kind == "f" and np.isnan(x).any() for x in arrays
+    ):
+        return False  # it does not order NaN
     return all(x.dtype.isbuiltin == 1 and x.dtype.kind != "c" for x in arrays)
 
 
@@ -67,8 +76,6 @@ def test_each_case_matches_or_is_refused(case, open_sizes, opset):
     lambda case: case.random and OPS[case.op].random and "dropout" not in case.op and "relu" not in case.op, cases=CASES
 )
 def test_random_ops_draw_from_their_distributions(case):
-    import onnxruntime
-
     onnxruntime.set_seed(0)
     if (actual := results_of(case, open_sizes=False, opset=20)) is not None:
         case.reference(*actual, *case.arrays)

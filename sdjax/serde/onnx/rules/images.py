@@ -49,7 +49,7 @@ def resize_bilinear(b: Idioms, x: Wire, size: Wire | Ints, align_corners: bool, 
     images = b.move(_interpolable(b, b.unsqueeze(x, [0] * (4 - x.rank))), 3, 1)
     unused = np.zeros(0, np.float32) if b.opset < 13 else None
     mode = "half_pixel" if half_pixel_centers else "align_corners" if align_corners else "asymmetric"
-    sizes = b.vector([*b.sizes(images)[:2], b.vector(size)])
+    sizes = b.vector([*b.sizes(images)[:2], *b.items(size, 2)])
     result = b(
         "Resize", images, roi=unused, scales=unused, sizes=sizes, mode="linear", coordinate_transformation_mode=mode
     )
@@ -61,7 +61,7 @@ def resize_nearest_neighbor(
     b: Idioms, x: Wire, size: Wire | Ints, align_corners: bool, half_pixel_centers: bool
 ) -> Wire:
     """By sdjax's own arithmetic, so that a position on a pixel's border falls to the same side."""
-    for axis, count in zip((-3, -2), b.items(size), strict=True):
+    for axis, count in zip((-3, -2), b.items(size, 2), strict=True):
         source, target = (b.number(n, FLOAT32) for n in (b.size(x, axis), count))
         step = (source - 1) / b.maximum(target - 1, 1) if align_corners else source / target
         positions = (b.arange(count).to(FLOAT32) + (0.5 if half_pixel_centers else 0)) * step

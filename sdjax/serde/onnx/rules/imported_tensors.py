@@ -39,7 +39,7 @@ def pad_axes(b: Idioms, x: Wire, pads: Wire | Ints, constant: Wire | None, axes:
     if mode == "wrap":
         b.require_opset(19)
     chosen = x.axes(axes)
-    counts = [b.extent(b.take(b.vector(pads), at)) for at in range(2 * len(chosen))]
+    counts = b.items(pads, 2 * len(chosen))
     pairs = dict(zip(chosen, zip(counts, counts[len(chosen) :], strict=False), strict=True))
     fill = b.scalar(constant) if constant and constant.shape != (0,) else 0
     return b.pad(x, [pairs.get(axis, (0, 0)) for axis in range(x.rank)], fill, mode)

@@ -14,8 +14,24 @@ from sdjax.serde.onnx.wires import Extent, Wire
 
 rule("gather")(lambda b, x, indices, axis: b.take(x, indices, axis))
 rule("embedding_lookup")(lambda b, x, indices, partition_mode: b.take(x, indices))
-rule("argwhere")(lambda b, x: b.transpose(nonzero(b, x), [1, 0]))
-rule("where_np")(lambda b, condition: _coordinates(b, condition))
+
+
+def fitted(b: Idioms, x: Wire, size: Wire | Ints | None, fill: int, axis: int = 0) -> Wire:
+    """x cut or padded to a `size=`, if there is one."""
+    if size is None:
+        return x
+    count = b.items(size, 1)[0]
+    return b.part(b.pad(x, [(0, count if each == axis else 0) for each in range(x.rank)], fill), 0, count, axis)
+
+
+@rule()
+def argwhere(b: Idioms, x: Wire, size: Wire | Ints | None) -> Wire:
+    return fitted(b, b.transpose(nonzero(b, x), [1, 0]), size, -1)
+
+
+@rule()
+def where_np(b: Idioms, condition: Wire, size: Wire | Ints | None) -> Sequence[Wire]:
+    return [fitted(b, each, size, -1) for each in _coordinates(b, condition)]
 
 
 def nonzero(b: Idioms, x: Wire) -> Wire:
@@ -37,7 +53,7 @@ def gather_nd(b: Idioms, x: Wire, indices: Wire, batch_dims: int = 0) -> Wire:
 
 @rule()
 def slice_(b: Idioms, x: Wire, begin: Wire | Ints, size: Wire | Ints) -> Wire:
-    starts, counts = b.items(begin), b.items(size)
+    starts, counts = (b.items(each, None if x.shape is None else x.rank) for each in (begin, size))
     ends = [_pick(b, count < 0, END, start + count) for start, count in zip(starts, counts, strict=True)]
     return b.slice(x, starts, ends, range(len(starts)))
 
@@ -157,23 +173,25 @@ def as_rows(b: Idioms, x: Wire, labels: Wire, axis: int = 0) -> Wire:
 
 
 @rule()
-def boolean_mask(b: Idioms, x: Wire, mask: Wire, axis: int = 0) -> Wire:
+def boolean_mask(b: Idioms, x: Wire, mask: Wire, size: Wire | Ints | None, axis: int = 0) -> Wire:
     axis = x.axis(axis)
-    return b("Compress", as_rows(b, x, mask, axis), b.flat(mask), axis=axis)
+    return fitted(b, b("Compress", as_rows(b, x, mask, axis), b.flat(mask), axis=axis), size, 0, axis)
 
 
 @rule()
-def dynamic_partition(b: Idioms, x: Wire, partitions: Wire, num_partitions: int) -> Sequence[Wire]:
-    return [boolean_mask(b, x, partitions.to(INT64).eq(part)) for part in range(num_partitions)]
+def dynamic_partition(b: Idioms, x: Wire, partitions: Wire, num_partitions: int, size: Ints | None) -> Sequence[Wire]:
+    sizes = [size and (size[part % len(size)],) for part in range(num_partitions)]
+    return [boolean_mask(b, x, partitions.to(INT64).eq(part), each) for part, each in enumerate(sizes)]
 
 
 @rule("unique", "unique_with_counts")
-def unique(b: Idioms, x: Wire) -> Sequence[Wire]:
+def unique(b: Idioms, x: Wire, size: Wire | Ints | None) -> Sequence[Wire]:
     values, _, places, counts = b.several(4, "Unique", b.flat(x if x.is_float else x.to(INT64)), sorted=0)
-    return [values, b.reshape(places, b.shape(x)), counts][: b.result_count]
+    values.shape = counts.shape = (None,)
+    return [fitted(b, values, size, 0), b.reshape(places, b.shape(x)), fitted(b, counts, size, 0)][: b.result_count]
 
 
 @rule()
-def set_difference(b: Idioms, x: Wire, y: Wire) -> Sequence[Wire]:
+def set_difference(b: Idioms, x: Wire, y: Wire, size: Wire | Ints | None) -> Sequence[Wire]:
     (positions,) = _coordinates(b, ~b.any(b.unsqueeze(x, [1]).eq(y), [1]))
-    return b.take(x, positions), positions
+    return fitted(b, b.take(x, positions), size, 0), fitted(b, positions, size, -1)

@@ -13,6 +13,7 @@ from sdjax.ops.signature import Axes, Scalar
 from sdjax.serde.onnx.idioms import Idioms
 from sdjax.serde.onnx.registry import RULES, rule
 from sdjax.serde.onnx.rules.arithmetic import magnitude
+from sdjax.serde.onnx.rules.indexing import boolean_mask
 from sdjax.serde.onnx.wires import Operand, Wire
 
 _UINT64 = np.dtype(np.uint64)
@@ -114,9 +115,9 @@ def compare_and_set(b: Idioms, x: Wire, value: Scalar, condition: Condition) -> 
 
 
 @rule()
-def choose(b: Idioms, x: Wire, condition: Condition) -> Sequence[Wire]:
+def choose(b: Idioms, x: Wire, condition: Condition, size: Wire | Ints | None) -> Sequence[Wire]:
     met = b.flat(match_condition(b, x, condition))
-    return b("Compress", b.flat(x), met, axis=0), b.sum(met)
+    return boolean_mask(b, b.flat(x), met, size), b.sum(met)
 
 
 for _op in ("And", "Or", "Xor"):

@@ -63,6 +63,8 @@ def reduce_mean(b: Idioms, x: Wire, axis: Wire | Axes, keepdims: bool, truncate:
 
 def _extremum(b: Idioms, kind: str, x: Wire, axis: Wire | Axes, keepdims: bool) -> Wire:
     """ONNX leaves NaN to the runtime, and ONNX Runtime skips it."""
+    if not x.is_float and (limits := np.iinfo(np.dtype(x.dtype))).bits < 32:  # of none, the narrow dtype's limit
+        return b.clip(b.reduce(kind, x.to("int32"), axis, keepdims), limits.min, limits.max)
     found = b.reduce(kind, x, axis, keepdims)
     return b.where(b.any(b("IsNaN", x), axis, keepdims), math.nan, found) if x.is_float and b.opset >= 9 else found
 
@@ -79,7 +81,10 @@ def reduce_min(b: Idioms, x: Wire, axis: Wire | Axes, keepdims: bool) -> Wire:
 
 @rule()
 def log_sum_exp(b: Idioms, x: Wire, axis: Wire | Axes, keepdims: bool) -> Wire:
-    return b.reduce("LogSumExp", b.floating(x), axis, keepdims)
+    """Spelt out, since ONNX Runtime's own gives -inf for a row that lies far below another."""
+    peak = b.reduce("Max", x := b.floating(x), axis, True)
+    peak = b.where(is_finite(b, peak), peak, 0)
+    return b("Log", b.sum(b("Exp", x - peak), axis, keepdims)) + b.sum(peak, axis, keepdims)
 
 
 @rule()

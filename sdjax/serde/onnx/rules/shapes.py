@@ -150,7 +150,9 @@ def roll(b: Idioms, x: Wire, shift: Wire, axis: Axes) -> Wire:
 
 @rule("pad", "mirror_pad")
 def pad(b: Idioms, x: Wire, padding: Wire | Sequence[Ints], mode: PadMode, constant: Scalar = 0) -> Wire:
-    counts = b.items(padding) if isinstance(padding, Wire) else [count for pair in padding for count in pair]
+    counts = (
+        b.items(padding, 2 * x.rank) if isinstance(padding, Wire) else [count for pair in padding for count in pair]
+    )
     pairs = list(zip(counts[::2], counts[1::2], strict=True))
     if mode is not PadMode.SYMMETRIC:
         return b.pad(x, pairs, constant, mode.value)
