@@ -5,6 +5,7 @@ and results are cast to the op's dtypes afterwards. A static parameter may arriv
 says so. A parameter that the rule leaves out must be at its default, so a new attribute is never ignored in silence.
 """
 
+import importlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -39,6 +40,12 @@ def rule(*ops: str) -> Callable[[_Function], _Function]:
     return register
 
 
+def all_rules() -> Mapping[str, Callable[..., Any]]:
+    """They are loaded on first use, since every ONNX import loads this package, and few go on to export."""
+    importlib.import_module("sdjax.serde.onnx.rules")
+    return RULES
+
+
 def operands_of(node: Node) -> list[tuple[str, Value]]:
     """The inputs with their parameters, less the sizes that an earlier stage measures, which ONNX has no need of."""
     pairs = list(zip(node.params, node.inputs, strict=True))
@@ -54,7 +61,7 @@ def call_rule(
     Raises:
         UnsupportedError: With the words that follow the op's name in the report.
     """
-    if (function := RULES.get(node.op)) is None:
+    if (function := all_rules().get(node.op)) is None:
         raise UnsupportedError("")
     params, pairs = OPS[node.op].params, operands_of(node)
     accepted = inspect.signature(function).parameters

@@ -16,11 +16,10 @@ from sdjax.ops.inference import type_of
 from sdjax.ops.problems import Problem
 from sdjax.ops.promotion import Weak
 from sdjax.passes.adapters import adapted_base, merged_weights
-from sdjax.serde.onnx import rules as _rules  # noqa: F401  (importing them registers them)
 from sdjax.serde.onnx.control import write_structure
 from sdjax.serde.onnx.digests import Group
 from sdjax.serde.onnx.idioms import Idioms
-from sdjax.serde.onnx.registry import RULES, call_rule, operands_of
+from sdjax.serde.onnx.registry import all_rules, call_rule, operands_of
 from sdjax.serde.onnx.source import Source
 from sdjax.serde.onnx.subgraphs import captures_of, forget_shapes
 from sdjax.serde.onnx.wires import Step, Wire
@@ -162,7 +161,7 @@ class Walk:
     def _folded(self, node: Node, wires: dict[Value, Wire]) -> list[Wire] | None:
         """Small results of constants alone, such as shape arithmetic gives, which later rules may need as numbers."""
         op = OPS[node.op]
-        if op.random or op.infer or len(wires) < len(set(node.inputs)) or (node.op in RULES and not op.host):
+        if op.random or op.infer or len(wires) < len(set(node.inputs)) or (node.op in all_rules() and not op.host):
             return None
         operands = []
         for name, value in operands_of(node):

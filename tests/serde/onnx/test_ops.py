@@ -7,10 +7,11 @@ import pytest
 
 import sdjax
 from sdjax.ops import OPS
-from sdjax.serde.onnx.registry import RULES
+from sdjax.serde.onnx.registry import all_rules
 from tests.ops.test_generic import EVERY_CASE, assert_results, for_cases, reference
 from tests.serde.onnx.running import exported, run
 
+RULES = all_rules()
 # The words of the refusals that are meant. Any other is a failure.
 REFUSED = {
     "choose": ["with other="],

@@ -9,7 +9,7 @@ import numpy as np
 
 from sdjax.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64
 from sdjax.ops.conditions import Condition
-from sdjax.ops.signature import Axes, Scalar
+from sdjax.ops.signature import Axes, Ints, Scalar
 from sdjax.serde.onnx.idioms import Idioms
 from sdjax.serde.onnx.registry import RULES, rule
 from sdjax.serde.onnx.rules.arithmetic import magnitude
