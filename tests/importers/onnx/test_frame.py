@@ -4,13 +4,18 @@ import gzip
 import io
 import os
 import random
+import tracemalloc
 
 import numpy as np
 import onnx
+import optax
 import pytest
 
 import sdjax
-from tests.importers.onnx.making import model, node
+from sdjax.importers.limits import Limits
+from sdjax.importers.onnx import backend
+from sdjax.ir.dtypes import NARROW
+from tests.importers.onnx.making import matches_onnxruntime, model, node, parsed
 
 X, W = np.float32([[1, 2]]), np.float32([[1, 2], [3, 4]])
 
@@ -60,7 +65,58 @@ def test_nodes_out_of_order_and_names_that_look_like_ours():
 
 def test_an_initializer_that_is_also_an_input_need_not_be_fed():
     sd = sdjax.import_onnx(model([node("MatMul", "x w")], {"x": X, "w": W}, stored={"w": W}))
-    assert sd.inputs == ["x"] and works(sd)
+    assert sd.inputs == ["x"] and works(sd) and sd["w"].kind == "variable"
+
+
+def test_optional_feeds_may_have_other_shapes_and_decide_shapes():
+    proto = parsed("""g (float[1, 2] x, float[2, n] w, int64[1] to, float k) => (y)
+        <float[2, 2] w = {1, 2, 3, 4}, int64[1] to = {-1}, float k = {2}> {
+        h = MatMul(x, w)  flat = Reshape(h, to)  y = Mul(flat, k) }""")
+    runs = [{}, {"w": np.ones((2, 3), np.float32), "to": np.array([3])}, {"k": np.array(5, np.float32)}, {}]
+    sd = matches_onnxruntime(proto, *({"x": X} | feeds for feeds in runs))
+    slope = sd.calculate_gradients({"x": X, "w": -W}, "x", cotangents={"y": [1, 1]})["x"]
+    assert slope.tolist() == [[-6, -14]]
+    fn, params = sd.as_function()
+    assert fn(params, {"x": X, "k": 1})["y"].tolist() == [7, 10]
+    with pytest.raises(sdjax.FeedError, match="convert_to_placeholders"):
+        fn(params, {"x": X, "to": [2]})
+
+
+def test_outputs_that_repeat_or_that_nothing_computes():
+    proto = layer(outputs="y x w y")
+    results = backend.prepare(proto).run([X])
+    assert [each.tolist() for each in results] == [[[7, 10]], X.tolist(), W.tolist(), [[7, 10]]]
+
+
+def sparse(indices, dims=(2, 2)):
+    proto = model([node("MatMul", "x w")], {"x": X})
+    values, at = onnx.numpy_helper.from_array(np.float32([5, 7]), "w"), onnx.numpy_helper.from_array(np.array(indices))
+    proto.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(values, at, dims))
+    return proto
+
+
+def test_sparse_initializers():
+    for indices in ([1, 2], [[0, 1], [1, 0]]):
+        assert sdjax.import_onnx(sparse(indices)).output({"x": X})["y"].tolist() == [[14, 5]]
+    for indices in ([1, 4], [-1, 2], [[0, 2], [1, 0]], [1]):
+        with pytest.raises(sdjax.ModelFileError, match="indices of the sparse tensor 'w'"):
+            sdjax.import_onnx(sparse(indices))
+    with pytest.raises(sdjax.ModelFileError, match="max_expansion="):
+        sdjax.import_onnx(sparse([1, 2], (2**20, 2**20)))
+
+
+@pytest.mark.parametrize("dtype", list(NARROW), ids=str)
+def test_narrow_tensors_are_read_as_onnx_writes_them(dtype):
+    array = (
+        np.array([[1, 0, 1, 1, 0, 0, 1]]).astype(dtype)
+        if "2" in str(dtype)[-1]
+        else np.float32([[1, 2, 4, 2, 1, 4, 4]]).astype(dtype)
+    )
+    code = onnx.helper.np_dtype_to_tensor_dtype(dtype)
+    for tensor in (onnx.numpy_helper.from_array(array, "y"), onnx.helper.make_tensor("y", code, array.shape, array)):
+        (proto := model([], {})).graph.initializer.append(tensor)
+        found = sdjax.import_onnx(proto)["y"].value
+        assert (found.dtype, found.tolist()) == (dtype, array.tolist())
 
 
 def test_all_that_is_unsupported_is_reported_at_once_and_can_be_cut_off():
@@ -185,6 +241,40 @@ def test_external_data(external):
         sdjax.load(external.read_bytes())
 
 
+def test_large_external_data_is_mapped_and_training_leaves_its_file_alone(tmp_path):
+    weights = np.random.default_rng(0).normal(size=(2, 2**21)).astype(np.float32)
+    proto = model([node("MatMul", "x w")], {"x": X}, stored={"w": weights})
+    onnx.save(proto, tmp_path / "m.onnx", save_as_external_data=True, location="w.bin")
+    sdjax.import_onnx(layer())  # so that no import of a module is counted
+    tracemalloc.start()
+    sd = sdjax.load(tmp_path / "m.onnx")
+    kept = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert kept < weights.nbytes / 10
+    sd.set_loss_variables("y")
+    sd.training_config = sdjax.TrainingConfig(optax.sgd(1.0))
+    sd.fit([{"x": X}])
+    np.testing.assert_array_equal(sd["w"].value, weights - X.T)
+    assert (tmp_path / "w.bin").read_bytes() == weights.tobytes()
+
+
+def test_hard_links_are_accepted_unless_asked(external):
+    os.link(external.parent / "weights.bin", external.parent / "copy.bin")
+    assert works(sdjax.load(external))
+    with pytest.raises(sdjax.ModelFileError, match="hard links"):
+        sdjax.load(external, limits=Limits(hard_links=False))
+
+
+def test_a_range_that_many_tensors_share_counts_each_time(external):
+    proto = onnx.load(external, load_external_data=False)
+    for n in range(3):
+        proto.graph.initializer.append(proto.graph.initializer[0])
+        proto.graph.initializer[-1].name = proto.graph.output.add().name = f"w{n}"
+    with pytest.raises(sdjax.ModelFileError, match="max_expansion="):
+        sdjax.import_onnx(proto, data_folder=external.parent, limits=Limits(max_expansion=31))
+    assert works(sdjax.import_onnx(proto, data_folder=external.parent, limits=Limits(max_expansion=32)))
+
+
 def test_external_data_through_the_links_of_a_hugging_face_cache(external, tmp_path):
     (snapshot := tmp_path / "snapshot").mkdir()
     for name in ("m.onnx", "weights.bin"):
@@ -200,6 +290,7 @@ def test_external_data_through_the_links_of_a_hugging_face_cache(external, tmp_p
         ("location", "{outside}", "not a path inside"),
         ("location", "link.bin", "leads out"),
         ("location", "absent.bin", "must come with the model"),
+        ("location", ".", "no regular file|Is a directory"),
         ("offset", "8", "cut short"),
         ("offset", "-1", "offset '-1'"),
         ("length", "999", "needs 16 bytes"),
