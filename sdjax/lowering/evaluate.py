@@ -8,15 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from sdjax.ir.dtypes import convert
-from sdjax.ir.errors import DTypeError, GraphError
+from sdjax.ir.errors import GraphError
 from sdjax.ir.graph import GRADIENT, IF, SCAN, WHILE, Node, Value
 from sdjax.lowering import control, loops
 from sdjax.lowering.autocast import autocast
 from sdjax.lowering.checks import Check
 from sdjax.lowering.choice import implementation
 from sdjax.lowering.effects import Effects, Update
-from sdjax.lowering.frame import Frame, Mode
+from sdjax.lowering.frame import Frame, Mode, narrowed
 from sdjax.lowering.plan import TAPE, Plan, Step
 from sdjax.lowering.remat import in_segments
 from sdjax.lowering.tape import Undecided, concrete
@@ -120,17 +119,10 @@ def _apply_on_host(frame: Frame, node: Node, operands: Sequence[Any]) -> Sequenc
         return kept
     arrays = [concrete(value, x, role) for value, x in zip(node.inputs, operands, strict=True)]
     results = apply(OPS[node.op], node.params, node.attrs, arrays, Context(on_host=True))
-    results = jax.tree.map(lambda x: x if is_text(x) else _narrowed(node, x), results)
+    results = jax.tree.map(lambda x: x if is_text(x) else narrowed(node.outputs[0], x), results)
     if frame.tape:
         frame.tape.keep(node, frame.path, results)
     return results
-
-
-def _narrowed(node: Node, array: Any) -> Any:
-    try:
-        return convert(array, jax.dtypes.canonicalize_dtype(array.dtype))
-    except DTypeError as error:
-        raise DTypeError(f"the result of {node!r} {error}. Enable JAX's 64-bit types.\n  {node.origin}") from None
 
 
 def _update(frame: Frame, node: Node, parameter: str, array: jax.Array) -> Update:

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdjax.ir.dtypes import DType, default_dtype
+from sdjax.ir.dtypes import DType, HostArray, convert, default_dtype
+from sdjax.ir.errors import DTypeError
 from sdjax.ir.graph import Node, Value
 from sdjax.lowering.checks import Check
 from sdjax.lowering.effects import Effects
@@ -47,6 +48,14 @@ class Report(NamedTuple):
 def plain(found: Any) -> Any:
     """A value as it is, or a Python literal in its default dtype."""
     return found.array.astype(default_dtype(found.array)) if isinstance(found, Weak) else found
+
+
+def narrowed(value: Value, array: HostArray) -> HostArray:
+    """An array in the caller's 32 or 64 bits. JAX itself would wrap around, or remember it from the other mode."""
+    try:
+        return convert(array, jax.dtypes.canonicalize_dtype(array.dtype))
+    except DTypeError as error:
+        raise DTypeError(f"{value.name!r} {error}. Enable JAX's 64-bit types.\n  {value.origin}") from None
 
 
 @dataclass
@@ -87,7 +96,10 @@ class Frame:
     def array(self, value: Value) -> Any:
         """A value on the device, also where it is a baked constant."""
         found = plain(self.device[value])
-        return jnp.asarray(found) if isinstance(found, np.ndarray) and not is_text(found) else found
+        if not isinstance(found, np.ndarray) or is_text(found):
+            return found
+        # `jnp.asarray` would compile for each new shape when it is not traced.
+        return (jax.device_put if self.driver else jnp.asarray)(narrowed(value, found))
 
     def peek(self, value: Value) -> Any:
         """A value on the host, or None if the host does not know it."""

@@ -266,8 +266,7 @@ class _Unrolled:
                 raise mismatch(self.node, complaint, position, rows[0], row)
         if any(isinstance(row, jax.core.Tracer) for row in rows):
             return jnp.stack(rows)
-        stacked = np.stack(rows)  # where XLA would compile for each number of rows
-        return stacked if is_text(stacked) else jnp.asarray(stacked)
+        return np.stack(rows)  # where XLA would compile for each number of rows
 
     def _empty_stacks(self, xs: Sequence[Any]) -> list[Any]:
         if not (stacks := self.node.outputs[len(self.state) :]):
@@ -280,8 +279,7 @@ class _Unrolled:
             if any(value.type.dtype is None for value in stacks):
                 reason = "" if isinstance(error, Undecided) else f": {error}"
                 raise ShapeError(f"{self.node!r} takes no step, and cannot tell what one would give{reason}") from None
-        empty = [np.zeros([size or 0 for size in value.type.shape or (0,)], value.type.dtype) for value in stacks]
-        return [x if is_text(x) else jnp.asarray(x) for x in empty]
+        return [np.zeros([size or 0 for size in value.type.shape or (0,)], value.type.dtype) for value in stacks]
 
 
 def _row(xs: Any, turn: int) -> Any:

@@ -18,7 +18,7 @@ LOCAL = '<domain: "local", opset_import: ["": 18, "local": 1]>'
 
 def test_attributes_defaults_absent_inputs_and_nested_calls():
     proto = parsed(f"""g (float[2, 2] x) => (a, b, c, d) <float[2, 2] w = {{1, 2, 3, 4}}, float top = {{0.5}}> {{
-        a = local.Layer(x, w)  b, c = local.Layer<slope = 0.5, axis = 0>(a, w, top)  d = local.Same(x) }}
+        a, e = local.Layer(x, w)  b, c = local.Layer<slope = 0.5, axis = 0>(a, w, top)  d = local.Same(x) }}
         {LOCAL} Layer <axis, slope: float = 0.25> (x, w, high) => (y, p) {{
             h = MatMul(x, w)  k = local.Leaky<alpha: float = @slope>(h)  y = Clip(k, "", high)
             p = Softmax<axis: int = @axis>(y) }}

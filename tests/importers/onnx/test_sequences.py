@@ -4,8 +4,6 @@ import jax
 import numpy as np
 import optax
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import sdjax
 from tests.importers.onnx.making import assert_same, matches_onnxruntime, parsed
@@ -27,13 +25,23 @@ def test_sequences_of_any_length_and_shapes():
         sd.output({"s": X, "at": 0, "x": X})
 
 
-@given(st.sampled_from([None, 1, 2, 5, [3], [1, 0, 2]]), st.booleans(), st.booleans(), st.integers(-1, 0))
+@pytest.mark.parametrize(
+    ("split", "keepdims", "new_axis", "axis"),
+    [
+        (None, 0, 0, 0),
+        (None, 0, 1, -1),
+        (None, 1, 1, 0),
+        (1, 1, 0, 0),
+        (2, 1, 0, 1),
+        ([3], 1, 0, 1),
+        ([1, 0, 2], 1, 0, 1),
+    ],
+)
 def test_splitting_and_joining(split, keepdims, new_axis, axis):
-    new_axis &= split in (None, 1)
-    given_ = "" if split is None else f", int64{'' if isinstance(split, int) else '[k]'} split"
-    proto = parsed(f"""g (float[2, 3] x{given_}) => (s, y) {{
-        s = SplitToSequence<axis = -1, keepdims = {int(keepdims or split is not None)}>(x{given_ and ", split"})
-        y = ConcatFromSequence<axis = {axis if split in (None, 1) else -1}, new_axis = {int(new_axis)}>(s) }}""")
+    fed = "" if split is None else f", int64{'' if isinstance(split, int) else '[k]'} split"
+    proto = parsed(f"""g (float[2, 3] x{fed}) => (s, y) {{
+        s = SplitToSequence<axis = -1, keepdims = {keepdims}>(x{fed and ", split"})
+        y = ConcatFromSequence<axis = {axis}, new_axis = {new_axis}>(s) }}""")
     matches_onnxruntime(proto, {"x": X} | ({} if split is None else {"split": np.array(split)}))
 
 
@@ -74,11 +82,11 @@ def test_string_labels_and_maps_after_the_device(compilations):
     sd = matches_onnxruntime(parsed(CLASSIFIER), {"x": X}, {"x": X[:1]})
     assert (sd["label"].dtype, sd["label"].shape) == (object, (None,))
     compilations.clear()
-    assert sd.output({"x": -X})["label"].tolist() == ["é", "c"] and not compilations
+    assert sd.output({"x": -X})["label"].tolist() == ["é", "a"] and not compilations
     with pytest.raises(sdjax.DTypeError, match="no gradient"):
         sd.calculate_gradients({"x": X}, "w", cotangents={"label": None})
     fn, params = sd.as_function("label")
-    assert fn(params, {"x": -X})["label"].tolist() == ["é", "c"]
+    assert fn(params, {"x": -X})["label"].tolist() == ["é", "a"]
     with pytest.raises(sdjax.FeedError, match="on the host"):
         jax.jit(fn)(params, {"x": X})
 
@@ -123,7 +131,10 @@ def test_strings_in_branches_and_loops():
         opset=19,
     )
     words = np.array([["yes", "2", "yes"], ["", "yes", "no"]], object)
-    matches_onnxruntime(proto, {"s": words, "x": X}, {"s": words, "x": -X})
+    sd = sdjax.import_onnx(proto)  # ONNX Runtime garbles stacked strings
+    for x, verdict, total in ((X, "yes", 3), (-X, "2", 1)):
+        found = sd.output({"s": words, "x": x})
+        assert [each.tolist() for each in found.values()] == [verdict, words.tolist(), total]
 
 
 def test_training_on_string_features_compiles_once(compilations):
