@@ -16,15 +16,20 @@ _NOT_MODELS = {
     b"<html": "a web page; download the raw file",
     b"\x1f\x8b": "compressed with gzip; unpack it first",
 }
+_TO_ONNX = "Export the model to ONNX to load it."
+_FROM_KERAS = (
+    "Load it with keras.models.load_model, write a SavedModel with model.export(folder), and load that folder."
+)
 _OTHER_FORMATS = {
-    (0, b"PK\x03\x04"): "a zip archive, as PyTorch and Keras write",
-    (0, b"\x89HDF"): "an HDF5 file, as Keras writes",
-    (0, b"\x80\x02"): "a pickle",
-    (0, b"\x80\x04"): "a pickle",
-    (0, b"GGUF"): "a GGUF file",
-    (4, b"TFL3"): "a TensorFlow Lite model",
-    (4, b"ORTM"): "in ONNX Runtime's own .ort format",
-    (8, b'{"'): "a safetensors file, which has weights and no graph",
+    (0, b"PK\x03\x04"): f"a zip archive, as PyTorch and Keras write. If it holds a SavedModel, unpack it. {_TO_ONNX}",
+    (0, b"\x89HDF"): f"an HDF5 file (.h5), as Keras writes. {_FROM_KERAS}",
+    (0, b"\x80\x02"): f"a pickle. {_TO_ONNX}",
+    (0, b"\x80\x04"): f"a pickle. {_TO_ONNX}",
+    (0, b"GGUF"): f"a GGUF file. {_TO_ONNX}",
+    (4, b"TFL3"): "a TensorFlow Lite model (.tflite). Load the SavedModel that it was converted from, or convert it "
+    "to ONNX with `python -m tf2onnx.convert --tflite`.",
+    (4, b"ORTM"): f"in ONNX Runtime's own .ort format. {_TO_ONNX}",
+    (8, b'{"'): f"a safetensors file, which has weights and no graph. {_TO_ONNX}",
 }
 
 
@@ -50,13 +55,19 @@ def read_source(source: Any) -> ModelSource:
     return _within_limit(ModelSource(source.read(), "the file" if path is None else repr(name), path))
 
 
+def folder_of(source: Any) -> Path | None:
+    """The folder that `source` is the path of, if it is one."""
+    path = os.path.expanduser(os.fsdecode(source)) if isinstance(source, str | os.PathLike) else ""
+    return Path(path) if os.path.isdir(path) else None
+
+
 def _read_path(path: Path) -> ModelSource:
     label = repr(str(path))
     try:
         status = path.stat()
         if stat.S_ISDIR(status.st_mode):
             inside = sorted(each.name for each in path.glob("*.onnx"))
-            hint = f" Did you mean {str(path / inside[0])!r}?" if inside else " TensorFlow SavedModels cannot be read."
+            hint = f" Did you mean {str(path / inside[0])!r}?" if inside else ""
             raise ModelFileError(f"{label} is a folder.{hint}")
         _check_size(status.st_size, label)
         with path.open("rb") as file:
@@ -79,7 +90,7 @@ def _check_size(size: int, label: str) -> None:
         raise ModelFileError(f"{label} is over 2 GiB, which no model file can be: its weights belong in external data.")
 
 
-def require_onnx(source: ModelSource) -> None:
+def require_model(source: ModelSource) -> None:
     """Refuse, by name, what is plainly something else. An ONNX file has no signature to look for."""
     data = source.data
     if not data:
@@ -87,6 +98,11 @@ def require_onnx(source: ModelSource) -> None:
     for start, description in _NOT_MODELS.items():
         if data[:64].lstrip().lower().startswith(start):
             raise ModelFileError(f"{source.label} is {description}.")
+    if data.startswith(b"PK\x03\x04") and b"model.weights." in data[-4096:]:
+        raise UnsupportedError(f"{source.label} is a Keras archive (.keras), which has no graph. {_FROM_KERAS}")
     for (offset, magic), description in _OTHER_FORMATS.items():
         if data.startswith(magic, offset):
-            raise UnsupportedError(f"{source.label} is {description}. Export the model to ONNX to load it.")
+            raise UnsupportedError(f"{source.label} is {description}")
+
+
+require_onnx = require_model

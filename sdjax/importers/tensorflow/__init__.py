@@ -1,0 +1,1 @@
+"""The TensorFlow importer. It reads the files itself, and never imports TensorFlow."""

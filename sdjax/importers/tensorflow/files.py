@@ -1,0 +1,120 @@
+"""Finding and parsing a model's files, and choosing its meta graph."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from google.protobuf import text_format
+from google.protobuf.message import DecodeError
+
+from sdjax.importers.source import ModelSource, folder_of, read_source, require_model
+from sdjax.importers.tensorflow.schema import message
+from sdjax.importers.tensorflow.sniffing import is_binary_saved_model, text_encoding, text_kind
+from sdjax.ir.errors import ArgumentError, ModelFileError, UnsupportedError, listing, printable
+
+_MAIN_FILES = ("saved_model.pb", "saved_model.pbtxt")
+_KINDS = ("GraphDef", "MetaGraphDef", "SavedModel")
+
+
+class ModelFiles(NamedTuple):
+    meta: Any  # a MetaGraphDef, which for a frozen graph has nothing but the graph
+    label: str
+    size: int
+    kind: str
+    folder: Path | None  # of a SavedModel
+    checkpoint: Path | None  # what the names of its files begin with
+
+
+def open_model(source: Any, tags: Sequence[str] | None) -> ModelFiles:
+    """The model at a path, or in bytes, a binary file or one of TensorFlow's own messages."""
+    path = None
+    if hasattr(source, "SerializeToString"):
+        if (kind := source.DESCRIPTOR.name) not in _KINDS:
+            raise ArgumentError(f"expected a GraphDef, a MetaGraphDef or a SavedModel, not a {kind}.")
+        data, label = source.SerializeToString(), "the model"
+        parsed = message(kind, data)
+    else:
+        if not isinstance(source, ModelSource):
+            folder = folder_of(source)
+            source = read_source(source if folder is None else _main_file(folder))
+        parsed, data, label, path = _parse(source), source.data, source.label, source.path
+    kind, folder, checkpoint = parsed.DESCRIPTOR.name, None, None
+    if kind == "SavedModel":
+        parsed = _tagged(parsed.meta_graphs, tags, label)
+        if path is not None:
+            folder, checkpoint = path.parent, path.parent / "variables" / "variables"
+    elif tags is not None:
+        raise ArgumentError(f"tags= is for SavedModels, but {label} is a {kind}.")
+    elif kind == "GraphDef":
+        parsed = _Frozen(parsed)
+    elif path is not None:
+        checkpoint = path.with_suffix("")
+    return ModelFiles(parsed, label, len(data), kind, folder, checkpoint)
+
+
+class _Frozen:
+    """A GraphDef as a meta graph, without copying its weights into one."""
+
+    def __init__(self, graph: Any) -> None:
+        self.graph_def, self._empty = graph, message("MetaGraphDef")
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._empty, name)
+
+
+def _main_file(folder: Path) -> Path:
+    label = repr(str(folder))
+    try:
+        names = sorted(each.name for each in folder.iterdir())
+    except OSError as error:
+        raise ModelFileError(f"cannot read {label}: {error.strerror}.") from None
+    if found := [name for name in _MAIN_FILES if name in names]:
+        return folder / found[0]
+    if "saved_model.cpb" in names:
+        raise UnsupportedError(f"{label} is a chunked SavedModel (saved_model.cpb). Save it in the usual format.")
+    inner = [name for name in names if any((folder / name / main).is_file() for main in _MAIN_FILES)]
+    versions = sorted(filter(str.isdecimal, inner), key=int)
+    if len(versions) == 1:
+        return _main_file(folder / versions[0])
+    if versions:
+        latest = str(folder / versions[-1])
+        raise ModelFileError(f"{label} holds the versions {listing(versions)}. Name one, such as {latest!r}.")
+    models = inner + [name for name in names if name.lower().endswith((".onnx", ".pb", ".pbtxt", ".meta", ".sdjax"))]
+    if models:
+        hint = f" Did you mean {str(folder / models[0])!r}?"
+    elif {"config.json", "model.weights.h5"} <= set(names):
+        hint = " It is a Keras model: load it in Keras, and write a SavedModel with model.export(folder)."
+    else:
+        hint = " Name the folder above it." if "variables.index" in names else ""
+    raise ModelFileError(f"{label} is a folder with no saved_model.pb in it.{hint}")
+
+
+def _parse(source: ModelSource) -> Any:
+    require_model(source)
+    data = source.data
+    if kind := text_kind(data):
+        try:
+            return text_format.Parse(data.decode(text_encoding(data)), message(kind), allow_unknown_field=True)
+        except (text_format.ParseError, ValueError, RecursionError) as error:
+            reason = "it nests too deeply" if isinstance(error, RecursionError) else printable(str(error)[:200])
+            raise ModelFileError(f"{source.label} is not a valid {kind} in text format: {reason}") from None
+    for kind in ("SavedModel",) if is_binary_saved_model(data) else ("GraphDef", "MetaGraphDef"):
+        try:
+            parsed = message(kind, data)
+        except (DecodeError, UnicodeDecodeError):
+            continue
+        metas = parsed.meta_graphs if kind == "SavedModel" else [_Frozen(parsed) if kind == "GraphDef" else parsed]
+        if metas and all(meta.graph_def.node and all(node.op for node in meta.graph_def.node) for meta in metas):
+            return parsed
+    raise ModelFileError(f"{source.label} is not a TensorFlow GraphDef or SavedModel, or is damaged or cut short.")
+
+
+def _tagged(metas: Sequence[Any], tags: Sequence[str] | None, label: str) -> Any:
+    if tags is None and len(metas) == 1:
+        return metas[0]
+    wanted = {"serve"} if tags is None else set(tags)
+    for meta in metas:
+        if set(meta.meta_info_def.tags) == wanted:
+            return meta
+    choices = ", ".join(repr(sorted(meta.meta_info_def.tags)) for meta in metas) or "none"
+    raise ArgumentError(f"{label} has no graph with the tags {sorted(wanted)}. Give tags= as one of: {choices}.")

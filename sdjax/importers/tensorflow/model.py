@@ -1,0 +1,239 @@
+"""From a TensorFlow model to a graph: choosing its inputs and outputs, and keeping what they need."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from sdjax.importers.dataflow import Ref, Tensors, outermost, structure
+from sdjax.importers.dataflow.state import State, Variable, Write, checks_of, joined, variables_of
+from sdjax.importers.dataflow.trimming import live_values, trimmed
+from sdjax.importers.dataflow.values import plain
+from sdjax.importers.limits import Budget, Limits
+from sdjax.importers.tensorflow.files import ModelFiles, open_model
+from sdjax.importers.tensorflow.library import tensor_name, tensor_ref
+from sdjax.importers.tensorflow.restoring import INIT_SIGNATURE
+from sdjax.importers.tensorflow.translation import Hooks, Scope, Translation
+from sdjax.ir.dtypes import STRING
+from sdjax.ir.errors import (
+    ArgumentError,
+    GraphError,
+    ModelFileError,
+    UnknownNameError,
+    UnsupportedError,
+    did_you_mean,
+    listing,
+    printable,
+)
+from sdjax.ir.graph import Graph, Value, VariableType
+
+_DEFAULT_SIGNATURE = "serving_default"
+_Keys = dict[str, Ref]
+
+
+def import_model(
+    source: Any,
+    outputs: Sequence[str] | None,
+    signature: str | None,
+    tags: Sequence[str] | None,
+    hooks: Hooks,
+    limits: Limits | None,
+) -> Graph:
+    if outputs is not None and not outputs:
+        raise ArgumentError("outputs= must name at least one tensor.")
+    files = open_model(source, tags)
+    model = Translation(files, Budget(limits, files.label, files.size), hooks)
+    try:
+        return _Import(model, files, *_signature(files, signature, outputs)).run(outputs)
+    except RecursionError:
+        raise ModelFileError(f"{files.label} nests its functions, branches and loops too deeply.") from None
+
+
+def _signature(files: ModelFiles, key: str | None, outputs: Sequence[str] | None) -> tuple[_Keys, _Keys]:
+    """The inputs and the outputs of the chosen signature, by their keys; none for a model that has no signature."""
+    signatures = files.meta.signature_def
+    keys = sorted(set(signatures) - {INIT_SIGNATURE})
+    if key is not None and files.kind == "GraphDef":
+        raise ArgumentError(f"signature= is for SavedModels, but {files.label} is a frozen graph. Use outputs=.")
+    if key is None:
+        if not keys and files.meta.object_graph_def.nodes:
+            raise ModelFileError(
+                f"{files.label} was saved with no signature. Save it again with "
+                "tf.saved_model.save(model, folder, signatures=function), or with model.export(folder) in Keras."
+            )
+        having = [each for each in keys if outputs and all(name in signatures[each].outputs for name in outputs)]
+        choices = [_DEFAULT_SIGNATURE] if _DEFAULT_SIGNATURE in keys else having or keys
+        nodes = {node.name for node in files.meta.graph_def.node}
+        if not keys or (len(choices) > 1 and outputs and all(tensor_ref(name)[0] in nodes for name in outputs)):
+            return {}, {}
+        if len(choices) > 1:
+            raise ArgumentError(f"{files.label} has the signatures {listing(keys, 20)}. Choose one with signature=.")
+        key = choices[0]
+    if key not in keys:
+        hint = did_you_mean(str(key), keys) or f" It has {listing(keys, 20)}."
+        raise UnknownNameError(f"{files.label} has no signature {key!r}.{hint}")
+    return _tensors(signatures[key].inputs), _tensors(signatures[key].outputs)
+
+
+def _tensors(infos: Mapping[str, Any]) -> _Keys:
+    """The tensors by key. A sparse or ragged one is its parts, as "key/values"."""
+    found = {}
+    for key, info in sorted(infos.items()):
+        if info.HasField("coo_sparse"):
+            parts = ("indices", "values", "dense_shape")
+            found |= {f"{key}/{part}": getattr(info.coo_sparse, f"{part}_tensor_name") for part in parts}
+        else:
+            found |= {f"{key}/{n}": part.name for n, part in enumerate(info.composite_tensor.components)} or {
+                key: info.name
+            }
+    return {key: tensor_ref(name) for key, name in found.items()}
+
+
+class _Import:
+    def __init__(self, model: Translation, files: ModelFiles, input_keys: _Keys, output_keys: _Keys) -> None:
+        self.model, self.graph, self.flow, self.label = model, model.graph, model.flow, files.label
+        self.input_keys, self.output_keys, self.nodes = input_keys, output_keys, model.library.main.nodes
+        self.assignments: dict[Write, Value] = {}
+        self.frozen = files.kind == "GraphDef"
+
+    def run(self, outputs: Sequence[str] | None) -> Graph:
+        model, graph, hooks = self.model, self.graph, self.model.hooks
+        keyed = {tensor_ref(key): ref for key, ref in self.output_keys.items()}
+        hooks.cuts = {keyed.get(ref, ref): dtype for ref, dtype in hooks.cuts.items()}
+        # A signature can also feed what is no placeholder, such as a tensor with a default.
+        fed = [ref for ref in self.input_keys.values() if ref[0] in self.nodes]
+        hooks.cuts = {ref: None for ref in fed if self.nodes[ref[0]].source.op != "Placeholder"} | hooks.cuts
+        names = list(dict.fromkeys(self.output_keys if outputs is None else outputs))
+        refs = {name: self.output_keys.get(name) or self.input_keys.get(name) or tensor_ref(name) for name in names}
+        wanted = [ref for name, ref in refs.items() if ref[0] in self.nodes or name in self.output_keys]
+        ends = [name for name, _ in fed] if outputs is None else []
+        if len(wanted) < len(refs):  # it may lie within a function
+            ends += [name for name, _ in self.output_keys.values()] or self._outermost()
+        ends += [] if names else self._outermost()
+        graph.reserved = {*self.nodes, *self.input_keys, *self.output_keys}
+        scope = Scope(model, model.library.main._replace(results=(*wanted, *hooks.cuts)))
+        block = structure(self.nodes.values(), wanted, ends, (), model.budget)
+        tensors = self.flow.run(block._replace(results=(), ends=()), scope.emit, None, scope.finish)
+        self._require_cuts(fed)
+        chosen = {name: self._output(name, ref, tensors) for name, ref in refs.items()} or self._sinks(tensors)
+        if names:
+            joined(state for _, state in chosen.values())  # which refuses assignments in no defined order
+        results = {name: self._with_effects(*pair) for name, pair in chosen.items()}
+        inputs = {key: tensors[ref] for key, ref in self.input_keys.items() if ref[0] in tensors.results}
+        live = live_values(graph, [*results.values(), *self._extras(tensors, inputs, outputs is None, bool(names))])
+        self._report(live)
+        self.graph = trimmed(graph, live)
+        self._name_by_keys({key: value for key, value in inputs.items() if value in live}, results)
+        return self.graph
+
+    def _outermost(self) -> list[str]:
+        names = outermost(self.nodes.values())
+        return [name for name in self.nodes if name in names]
+
+    def _require_cuts(self, fed: Iterable[Ref]) -> None:
+        for ref in self.model.hooks.cuts.keys() - self.model.cut.keys() - set(fed):
+            if ref[0] in self.nodes:
+                raise ArgumentError(f"{tensor_name(ref)!r} cannot be an input: the outputs do not depend on it.")
+            if tensor_name(ref) not in self.input_keys:
+                raise self._unknown(tensor_name(ref))
+
+    def _unknown(self, name: str) -> UnknownNameError:
+        known = [*self.output_keys, *self.nodes, *(value.name for value in self.model.named)]
+        return UnknownNameError(f"{self.label} has no tensor {name!r}.{did_you_mean(name, known)}")
+
+    def _output(self, name: str, ref: Ref, tensors: Tensors) -> tuple[Value, State]:
+        if ref[0] in tensors.results and ref[1] < len(tensors.results[ref[0]]):
+            self.flow.state = tensors.states[ref[0]]
+            value = self.flow.read(tensors[ref])
+        elif (value := self.graph.get(name)) in self.model.named:
+            self.flow.state = {}
+        else:
+            raise self._unknown(name)
+        if not isinstance(value, Value) or value.type.is_list or value.body:
+            raise GraphError(f"{name!r} cannot be an output: it is no tensor, or lies within a branch or a loop.")
+        return value, self.flow.state
+
+    def _sinks(self, tensors: Tensors) -> dict[str, tuple[Value, State]]:
+        """The results of the nodes that nothing reads or waits for. Constants and inputs only if there are no others."""
+        used = {name for node in self.nodes.values() for name in node.sources()}
+        found = {
+            tensor_name((name, position)): (value, tensors.states[name])
+            for name in self.nodes
+            if name not in used
+            for position, value in enumerate(tensors.results.get(name, ()))
+            if isinstance(value, Value) and not value.type.is_list and value not in self.model.skipped
+        }
+        if not found:
+            raise GraphError(f"{self.label} has no tensor that nothing else reads. Name some with outputs=.")
+        return {name: pair for name, pair in found.items() if pair[0].node} or found
+
+    def _with_effects(self, value: Value, state: State) -> Value:
+        """A tensor that is `value`, and that also stores the variables and runs the checks which came before it."""
+        effects = [*(self._assignment(each, state[each]) for each in variables_of(state)), *checks_of(state)]
+        if not effects:
+            return value
+        result = self.flow.after(value, effects, value.origin)
+        if value.node is not None and not value.node.after:
+            name = value.name
+            self.graph.rename(value, self.graph.unique_name(f"{name}/value"))
+            self.graph.rename(result, name)
+            self.graph.aliases |= {alias: result for alias, other in self.graph.aliases.items() if other is value}
+        return result
+
+    def _assignment(self, variable: Variable, write: Write) -> Value:
+        if write not in self.assignments:
+            with self.flow.builder.scope(variable.stored.name):
+                origin = write.value.origin
+                self.assignments[write] = self.flow.builder.call("assign_variable", origin, variable.stored, write.value)
+        return self.assignments[write]
+
+    def _extras(self, tensors: Tensors, inputs: Mapping[str, Value], whole: bool, named: bool) -> list[Value]:
+        """What stays in the graph although no output needs it."""
+        extras = [*self.model.cut.values(), *(inputs.values() if whole else ())]
+        if self.frozen and not (self.model.hooks.cuts or self.model.hooks.overrides or self.model.hooks.skips):
+            values = (each for results in tensors.results.values() for each in results if isinstance(each, Value))
+            extras += (each for each in values if (each.stored or not named) and plain(each).type.dtype != STRING)
+        return extras
+
+    def _report(self, live: set[Value]) -> None:
+        unsupported: dict[str, dict[str, None]] = {}
+        for fault in (fault for value, fault in self.model.faults.items() if value in live):
+            if fault.malformed:
+                raise ModelFileError(printable(fault.what))
+            unsupported.setdefault(fault.what, {})[fault.node] = None
+        if unsupported:
+            lines = [f"  {printable(what)}: {listing(nodes, 1)}" for what, nodes in sorted(unsupported.items())]
+            advice = (
+                "With outputs=[...], only what those tensors need is imported; inputs=[...] cuts off what comes "
+                "before a tensor; overrides={...} imports a node with a function of yours."
+            )
+            raise UnsupportedError("\n".join([f"{self.label} has parts that sdjax cannot import:", *lines, advice]))
+
+    def _name_by_keys(self, inputs: Mapping[str, Value], results: Mapping[str, Value]) -> None:
+        """Give the signature's tensors their keys, and the outputs the names that they were asked for by."""
+        graph, taken = self.graph, set[Value]()
+        for key, value in inputs.items():
+            # An output may have the key of an input. A feed under that key is then refused, and never misread.
+            clashes = key in results and plain(results[key]) is not value
+            self._claim(graph.unique_name(f"{key}_input") if clashes else key, value)
+            taken.add(value)
+        for name, value in results.items():
+            if name in inputs and plain(value) is inputs[name]:
+                value = inputs[name]
+            elif name in self.output_keys or graph.get(name) is not value:
+                if value in taken or value.node is None:
+                    self.flow.builder.graph = graph
+                    value = self.flow.builder.call("identity", value.origin, value)
+                self._claim(name if name in self.output_keys else tensor_name(tensor_ref(name)), value)
+            taken.add(value)
+            graph.outputs += [] if value in graph.outputs else [value]
+        placeholders = [value for value in inputs.values() if value.kind is VariableType.PLACEHOLDER]
+        graph.values = list(dict.fromkeys([*placeholders, *graph.values]))
+
+    def _claim(self, name: str, value: Value) -> None:
+        """Rename a tensor, which keeps its old name as an alias. Another that has the new name gives it up."""
+        graph, old = self.graph, value.name
+        for each in (name, f"{name}:0"):
+            graph.aliases.pop(each, None)
+            if (other := graph.get(each)) not in (None, value) and other is not None:
+                graph.rename(other, graph.unique_name(name))
+        graph.rename(value, name)
+        graph.aliases |= {f"{name}:0": value} | ({old: value} if old != name else {})

@@ -1,0 +1,151 @@
+"""The table of TensorFlow ops. Each is one function.
+
+A rule takes a `NodeBuilder`, then the op's inputs by position, then its attributes as keywords, with TensorFlow's
+names and defaults, since files leave out attributes that are at their defaults. It returns its results.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from sdjax.importers.dataflow import FlowNode
+from sdjax.importers.dataflow.values import constant, plain
+from sdjax.ir.dtypes import DType, HostArray, as_dtype, kind_of
+from sdjax.ir.errors import UnsupportedError
+from sdjax.ir.graph import Value
+from sdjax.ops import OPS
+from sdjax.ops.inference import type_of
+
+if TYPE_CHECKING:
+    from sdjax.importers.tensorflow.translation import Scope
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+INT32: DType = np.dtype(np.int32)
+
+# Attributes that a rule need not take: they restate the inputs' dtypes and number, or only advise the runtime.
+# Random ops draw from the graph's seed.
+IDLE = frozenset(
+    """T N U R S Index SrcT TI Ta Tb Taxis Tblock_shape Tcond Tcrops Tdim Tidx Tin Tindex Tindices Tk Tlabels Tlen
+    Tmultiples Tnumsegments Tpaddings Tparams Tperm Tseed Tsegmentids Tshape Tshift T_threshold shape_type
+    allowed_devices config config_proto container debug_name executor_type grad_a grad_b grad_x grad_y
+    parallel_iterations sparse_gradient use_cudnn_on_gpu use_locking validate_indices seed seed2""".split()
+)
+
+# The attributes of a strided slice, which a rule may take together as `**masks`.
+_MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
+
+
+@dataclass(frozen=True)
+class Rule:
+    function: Callable[..., Any]
+    signature: inspect.Signature
+    outputs: tuple[str, ...]
+    handles: bool
+
+    def takes(self, attribute: str) -> bool:
+        if attribute in _MASKS and "masks" in self.signature.parameters:
+            return True
+        parameter = self.signature.parameters.get(attribute)
+        return parameter is not None and parameter.kind is parameter.KEYWORD_ONLY
+
+    def unknown(self, attributes: Mapping[str, Any]) -> list[str]:
+        return sorted(name for name in attributes if not (self.takes(name) or name in IDLE or name.startswith("_")))
+
+
+RULES: dict[str, Rule] = {}
+
+
+def rule(op_types: str, outputs: str = "", *, handles: bool = False) -> Callable[[_Function], _Function]:
+    """Register a function for the op types that `op_types` lists.
+
+    Args:
+        outputs: The names of the op's outputs, if it has several. Functions refer to them by name.
+        handles: It takes variables and other resources as they are. Other rules get a variable's value.
+    """
+
+    def register(function: _Function) -> _Function:
+        for op_type in op_types.split():
+            assert op_type not in RULES, f"two rules for {op_type}"
+            RULES[op_type] = Rule(function, inspect.signature(function), tuple(outputs.split()), handles)
+        return function
+
+    return register
+
+
+def same_as(inputs: int, /, **ops: str) -> None:
+    """Register op types that have no attributes, and mean what one op does for the same inputs."""
+
+    def calling(op: str) -> Callable[..., Value]:
+        def function(b: NodeBuilder, *operands: Value) -> Value:
+            if len(operands) != inputs:
+                raise ValueError(f"it has {len(operands)} inputs, not {inputs}")
+            return b(op, *operands)
+
+        return function
+
+    for op_type, op in ops.items():
+        rule(op_type)(calling(op))
+
+
+def choice(name: str, value: str, meanings: Mapping[str, Any]) -> Any:
+    """What the value of an attribute stands for."""
+    if value not in meanings:
+        raise UnsupportedError(f"with {name}={value!r}")
+    return meanings[value]
+
+
+class NodeBuilder:
+    """Adds the nodes that stand for one TensorFlow node."""
+
+    def __init__(self, scope: Scope, node: FlowNode) -> None:
+        self.scope, self.node, self.origin = scope, node, node.origin
+        self.model, self.flow = scope.model, scope.model.flow
+
+    def __call__(self, op: str, /, *args: Any, **kwargs: Any) -> Value:
+        return self.several(op, *args, **kwargs)[0]
+
+    def several(self, op: str, /, *args: Any, **kwargs: Any) -> Sequence[Value]:
+        return self.flow.builder.node(OPS[op], args, kwargs, self.origin).outputs
+
+    def constant(self, data: Any, dtype: Any = None) -> Value:
+        return self.model.constant(np.asarray(data, dtype), self.origin)
+
+    def known(self, value: Value) -> HostArray | None:
+        """The elements of a constant."""
+        return constant(self.flow.builder.graph, value)
+
+    def cast(self, value: Value, dtype: DType) -> Value:
+        """An int64 result, such as a size or a position, in the dtype that the node gives it."""
+        return value if as_dtype(dtype) == np.int64 else self("cast", value, dtype)
+
+    def narrowed(self, value: Value, dtype: DType | None) -> Value:
+        """A sum or a product in the dtype of its terms, which for narrow integers it does not have."""
+        narrow = dtype is not None and kind_of(dtype) in "iu" and dtype.itemsize < 4
+        return self("cast", value, dtype) if narrow else value
+
+    def indices(self, value: Value) -> Value:
+        """Indices for an op that would count negative ones from the end, where TensorFlow refuses them."""
+        return value if self.never_negative(value) else self("non_negative", value)
+
+    def never_negative(self, value: Value) -> bool:
+        return (known := self.known(value)) is not None and bool((known >= 0).all())
+
+    def length(self, value: Value) -> Value:
+        """The size of the first axis of a tensor or a tensor array, as int64."""
+        return self("reshape", self("shape_of", value, end=1), ())
+
+    def size_along(self, value: Value, position: int, axis: int) -> int | None:
+        """A size of the node's input at `position`, if it is stored, or the file or else inference tells it."""
+        name, result = self.node.inputs[position]
+        source = self.scope.nodes.get(name)
+        noted = source.source.attr["_output_shapes"].list.shape if source and "_output_shapes" in source.source.attr else ()
+        if not plain(value).stored and result < len(noted) and len(dims := noted[result].dim) >= -axis and dims[axis].size > 0:
+            return int(dims[axis].size)
+        shape = type_of(self.flow.builder.graph, value).shape
+        return shape[axis] if shape is not None and len(shape) >= -axis else None

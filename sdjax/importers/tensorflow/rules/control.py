@@ -1,0 +1,116 @@
+"""Inputs and constants, calls, branches and loops, and ops that only pass things on or check them."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from sdjax.importers.tensorflow.registry import NodeBuilder, rule
+from sdjax.importers.tensorflow.tensors import Function
+from sdjax.ir.dtypes import BOOL, STRING, DType, HostArray
+from sdjax.ir.graph import Value
+from sdjax.ir.types import Shape, TensorType
+
+_SCALAR_PLACEHOLDERS = 22  # in graphs from before this version, an empty shape meant any shape
+
+
+@rule("Placeholder PlaceholderV2")
+def placeholder(b: NodeBuilder, *, dtype: DType, shape: Shape | None = None) -> Value:
+    shape = None if shape == () and b.model.producer < _SCALAR_PLACEHOLDERS else shape
+    return b.model.placeholder(TensorType(dtype, shape), b.origin)
+
+
+@rule("PlaceholderWithDefault")
+def placeholder_with_default(b: NodeBuilder, default: Value, *, dtype: DType, shape: Shape | None) -> Value:
+    return default
+
+
+@rule("Const HostConst")
+def const(b: NodeBuilder, *, dtype: DType, value: HostArray) -> Value:
+    if value.dtype != dtype:
+        raise ValueError(f"it holds {value.dtype}, not {dtype}")
+    b.model.constants[b.node] = b.model.constant(value, b.origin)
+    return b.model.constants[b.node]
+
+
+@rule("Identity RefIdentity", handles=True)
+def identity(b: NodeBuilder, x: Any) -> Any:
+    return x
+
+
+@rule("IdentityN", handles=True)
+def identity_n(b: NodeBuilder, *inputs: Any) -> Sequence[Any]:
+    return inputs
+
+
+@rule("Snapshot DeepCopy GuaranteeConst PreventGradient DebugGradientIdentity")
+def copy(b: NodeBuilder, x: Value, *, message: str = "") -> Value:
+    return x
+
+
+@rule("NoOp ControlTrigger")
+def no_op(b: NodeBuilder) -> Sequence[Value]:
+    return ()
+
+
+@rule("Print")
+def print_(b: NodeBuilder, x: Value, *data: Value, message: str = "", first_n: int = -1, summarize: int = 3) -> Value:
+    return x
+
+
+@rule("PrintV2")
+def print_2(b: NodeBuilder, text: Value, *, output_stream: str = "stderr", end: str = "\n") -> Sequence[Value]:
+    return ()
+
+
+@rule("Assert")
+def assert_(b: NodeBuilder, condition: Value, *data: Value, summarize: int = 3) -> Sequence[Value]:
+    texts = [known for each in data if (known := b.known(each)) is not None and known.dtype == STRING]
+    message = " ".join(str(word).strip() for text in texts for word in text.flat if word)
+    b.flow.check(b("assert_all", condition, message[:500]))
+    return ()
+
+
+@rule("PartitionedCall StatefulPartitionedCall", handles=True)
+def call(b: NodeBuilder, *arguments: Any, f: Function, Tout: object = ()) -> Sequence[Any]:
+    return b.scope.call(b.node, f.name, arguments)
+
+
+def _truth(b: NodeBuilder, x: Value, dtype: DType | None) -> Value:
+    """A scalar is true unless it is 0, and any other tensor unless it is empty."""
+    if dtype is None or dtype == BOOL:
+        return x
+    return b("where", b("eq", b("rank", x), 0), b("reduce_any", x), b("gt", b("size", x), 0))
+
+
+@rule("If StatelessIf", handles=True)
+def if_(
+    b: NodeBuilder,
+    condition: Value,
+    *arguments: Any,
+    then_branch: Function,
+    else_branch: Function,
+    Tcond: DType | None = None,
+    Tout: object = (),
+    output_shapes: object = (),
+) -> Sequence[Any]:
+    yes, no = (functools.partial(b.scope.call, b.node, each.name, arguments) for each in (then_branch, else_branch))
+    return b.flow.branch(_truth(b, b.flow.read(condition), Tcond), yes, no, b.origin)
+
+
+@rule("Case StatelessCase", handles=True)
+def case(
+    b: NodeBuilder, index: Value, *arguments: Any, branches: tuple[Function, ...], Tout: object = (), output_shapes: object = ()
+) -> Sequence[Any]:
+    if not branches:
+        raise ValueError("it has no branch")
+    sides = [functools.partial(b.scope.call, b.node, each.name, arguments) for each in branches]
+    return b.flow.case(b.flow.read(index), sides, b.origin)
+
+
+@rule("While StatelessWhile", handles=True)
+def while_(b: NodeBuilder, *starts: Any, cond: Function, body: Function, output_shapes: object = ()) -> Sequence[Any]:
+    step = b.model.library.body(body.name)
+    pairs = enumerate(zip(step.arguments, step.results, strict=True))
+    unchanged = {position for position, (name, result) in pairs if step.origin_of(result) == (name, 0)}
+    condition, advance = (functools.partial(b.scope.call, b.node, each.name) for each in (cond, body))
+    return b.flow.loop(starts, condition, advance, b.origin, unchanged)

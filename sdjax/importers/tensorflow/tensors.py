@@ -1,0 +1,145 @@
+"""Reading dtypes, shapes, tensors and attributes from their messages."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sdjax.importers.limits import Budget
+from sdjax.importers.tensorflow.schema import DTYPE_NAMES, REFERENCE
+from sdjax.ir.dtypes import STRING, SUPPORTED, DType, HostArray, as_dtype, as_strings, kind_of
+from sdjax.ir.errors import UnsupportedError
+from sdjax.ir.types import MAX_RANK, Shape
+
+_NAMES = {"HALF": "float16", "FLOAT": "float32", "DOUBLE": "float64"}
+_FIELDS = {
+    "float32": "float_val",
+    "float64": "double_val",
+    "int64": "int64_val",
+    "uint32": "uint32_val",
+    "uint64": "uint64_val",
+    "bool": "bool_val",
+    "complex64": "scomplex_val",
+    "complex128": "dcomplex_val",
+}
+
+
+@dataclass(frozen=True)
+class OtherType:
+    """A dtype that no tensor of a graph can have, such as that of a resource."""
+
+    name: str
+
+
+class Function(NamedTuple):
+    """An attribute that names a function of the library."""
+
+    name: str
+
+
+def read_type(number: int) -> DType | OtherType:
+    number %= REFERENCE
+    name = DTYPE_NAMES[number] if number < len(DTYPE_NAMES) else f"number {number}"
+    name = _NAMES.get(name, name.lower())
+    return SUPPORTED.get(name, OtherType(name))
+
+
+def supported(dtype: DType | OtherType) -> DType:
+    if isinstance(dtype, OtherType):
+        raise UnsupportedError(f"of the dtype {dtype.name}")
+    return as_dtype(dtype)
+
+
+def read_shape(shape: Any) -> Shape | None:
+    if len(shape.dim) > MAX_RANK:
+        raise ValueError(f"a shape has {len(shape.dim)} axes")
+    return None if shape.unknown_rank else tuple(None if dim.size < 0 else dim.size for dim in shape.dim)
+
+
+def full_shape(shape: Any) -> tuple[int, ...]:
+    sizes = read_shape(shape)
+    if sizes is None or None in sizes:
+        raise ValueError("a tensor's shape has an open size")
+    return tuple(size or 0 for size in sizes)
+
+
+def read_tensor(tensor: Any, budget: Budget) -> HostArray:
+    """Raises ValueError for a tensor that contradicts itself."""
+    dtype, shape = supported(read_type(tensor.dtype)), full_shape(tensor.tensor_shape)
+    size = math.prod(shape)
+    if (content := tensor.tensor_content or tensor.float8_val) and dtype != STRING:
+        if len(content) != size * dtype.itemsize:
+            raise ValueError(f"a {dtype} tensor of the shape {shape} has {len(content)} bytes")
+        budget.allocate(len(content))
+        return np.frombuffer(content, dtype).reshape(shape)
+    listed = as_strings(_packed_strings(content, size)) if content else _listed(tensor, dtype)
+    if len(listed) > size:
+        raise ValueError(f"a tensor of the shape {shape} has {len(listed)} values")
+    budget.allocate(size * dtype.itemsize)
+    # The last value stands for all the rest.
+    array = np.full(size, listed[-1] if len(listed) else "" if dtype == STRING else 0, dtype)
+    array[: len(listed)] = listed
+    return array.reshape(shape)
+
+
+def _listed(tensor: Any, dtype: DType) -> HostArray:
+    if dtype == STRING:
+        return as_strings(list(tensor.string_val))
+    if kind_of(dtype) == "f" and dtype.itemsize == 2:
+        return np.array(tensor.half_val, np.int32).astype(np.uint16).view(dtype)
+    values = getattr(tensor, _FIELDS.get(dtype.name, "int_val"))
+    if kind_of(dtype) == "c":
+        return np.array(values, f"f{dtype.itemsize // 2}").view(dtype)
+    return np.array(values, dtype if dtype.name in _FIELDS else np.int32).astype(dtype)
+
+
+def read_varint(data: bytes, at: int) -> tuple[int, int]:
+    """The number at a position, and the position after it."""
+    number = 0
+    for count, byte in enumerate(data[at : at + 10]):
+        number |= (byte & 0x7F) << (7 * count)
+        if byte < 0x80:
+            return number, at + count + 1
+    raise ValueError("a number is cut short")
+
+
+def string_lengths(data: bytes, count: int) -> tuple[list[int], int]:
+    """The lengths that packed strings begin with, and the position after them."""
+    lengths, at = [], 0
+    for _ in range(count):
+        length, at = read_varint(data, at)
+        lengths.append(length)
+    return lengths, at
+
+
+def cut_strings(data: bytes, lengths: list[int], at: int) -> list[bytes]:
+    if at + sum(lengths) != len(data):
+        raise ValueError("the lengths of a tensor's strings do not add up")
+    return [data[at : (at := at + length)] for length in lengths]
+
+
+def _packed_strings(data: bytes, count: int) -> list[bytes]:
+    return cut_strings(data, *string_lengths(data, count))
+
+
+def read_attribute(attribute: Any, budget: Budget) -> Any:
+    """An attribute as a Python value. Lists are tuples."""
+    if (kind := attribute.WhichOneof("value")) == "list":
+        fields = attribute.list.ListFields()
+        return tuple(_read_item(field.name, item, budget) for field, items in fields for item in items)
+    if kind == "placeholder":
+        raise UnsupportedError("with an attribute that its function's caller gives")
+    if kind is None:
+        raise ValueError("an attribute has no value")
+    return _read_item(kind, getattr(attribute, kind), budget)
+
+
+def _read_item(kind: str, item: Any, budget: Budget) -> Any:
+    if kind == "s":
+        return as_strings(item).item()
+    if kind == "tensor":
+        return read_tensor(item, budget)
+    if kind == "func":
+        return Function(item.name)
+    return read_type(item) if kind == "type" else read_shape(item) if kind == "shape" else item

@@ -1,0 +1,33 @@
+"""Ops that fail the run unless something holds. Under your own `jit`, only shapes can be checked."""
+
+from sdjax.ir.errors import printable
+from sdjax.ir.types import TensorType
+from sdjax.ops.context import require, require_range, xp
+from sdjax.ops.problems import shape_problem
+from sdjax.ops.registry import op
+from sdjax.ops.signature import Array, Index, Mask, Tensor
+
+
+@op()
+def assert_all(condition: Mask, message: str = "") -> Array:
+    """The booleans themselves. The run fails, quoting `message`, unless all are true."""
+    quoted = printable(message).replace("{", "(").replace("}", ")").rstrip(". ")
+    require(condition.all(), "found its condition false" + (f": {quoted}" if quoted else ""))
+    return condition
+
+
+@op(host=True)
+def non_negative(indices: Index) -> Array:
+    """The indices themselves, for a use in which a negative one is a mistake and does not count from the end."""
+    require_range(indices, 0, 2**63, "got the negative index {value}")
+    return xp.asarray(indices)
+
+
+@op(host=True, strings=True)
+def ensure_shape(x: Tensor, shape: tuple[int | None, ...]) -> Array:
+    """x itself, which must have this shape. None stands for any size."""
+    if not TensorType(shape=shape).admits(x.shape):
+        wrong = (f"{a} != {b}" for a, b in zip(x.shape, shape, strict=False) if b not in (None, a))
+        reason = f"rank {x.ndim} != {len(shape)}" if x.ndim != len(shape) else next(wrong)
+        raise shape_problem(f"needs the shape {shape} in {{}}: {reason}", x)
+    return x
