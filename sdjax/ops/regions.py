@@ -44,7 +44,7 @@ def parameter(
     return builder.graph.add_value(value)
 
 
-class _Outside:
+class Outside:
     """The values that were not built in one body."""
 
     def __init__(self, token: object) -> None:
@@ -58,7 +58,7 @@ def captures(regions: Sequence[Region], tokens: Sequence[object]) -> list[Value]
     """What the regions read from outside."""
     found: dict[Value, None] = {}
     for region, token in zip(regions, tokens, strict=True):
-        nodes = ancestors(region.results, outside := _Outside(token))
+        nodes = ancestors(region.results, outside := Outside(token))
         read = (*region.results, *(value for node in nodes for value in (*node.inputs, *node.after)))
         found |= {value: None for value in read if value in outside}
     return list(found)

@@ -198,7 +198,7 @@ class Flow:
         ]
         sides = sides if checks_of(*states) else [side[:-1] for side in sides]
         if not all(isinstance(item, Value) for side in sides for item in side):
-            raise UnsupportedError("with a branch that chooses between resources")
+            raise UnsupportedError(f"a branch chooses between resources.\n  {origin}")
         parts = [Region((), tuple(side)) for side in sides]
         outputs = iter(branch_node(self.builder, predicate, parts, tokens, origin) if sides[0] else ())
         results = [next(outputs) if p in chosen else item for p, item in enumerate(returned[0])]
@@ -245,7 +245,7 @@ class Flow:
                 with self._region(param_of):
                     (going,) = map(self.read, condition(params))
                     if variables_of(self.state):
-                        raise UnsupportedError("with a loop whose condition assigns to a variable")
+                        raise UnsupportedError(f"a loop's condition assigns to a variable.\n  {origin}")
                     going = self.after(going, checks_of(self.state), origin) if self.state else going
                 draft.end_condition(going)
                 with self._region(param_of):
@@ -261,7 +261,7 @@ class Flow:
             self.loop_depth -= 1
         swapped = any(not isinstance(old, Value) and new is not old for old, new in zip(starts, returned, strict=True))
         if swapped or not all(isinstance(item, Value) for item in (going, *updates.values())):
-            raise UnsupportedError("with a loop that swaps resources")
+            raise UnsupportedError(f"a loop swaps its resources.\n  {origin}")
         finals = draft.finish(updates)
         outputs = (finals[param] for param in updates)
         results = [next(outputs) if p in carried else item for p, item in enumerate(starts)]

@@ -1,14 +1,15 @@
-"""Making a loop into the node that suits it: a scan if shapes and constants bound its steps, else a while loop.
+"""Making a loop into the node that suits it: a scan if shapes and constants give its length, else a while loop.
 
 A scan has a reverse mode under any caller's `grad`. The rows that it reads and writes at its counter become its
 `xs` and `ys`, whose gradients cost one row a step and not a whole array.
 """
 
+import functools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from sdjax.importers.dataflow.values import as_list, branch_node, constant, is_settled, operands, plain
+from sdjax.importers.dataflow.values import as_list, constant, is_settled, operands, plain
 from sdjax.ir.copying import rewired
 from sdjax.ir.graph import SCAN, WHILE, Node, Region, Value, VariableType, ancestors
 from sdjax.ir.origin import Origin
@@ -16,7 +17,8 @@ from sdjax.ops import regions
 from sdjax.ops.builder import Builder
 
 _COMPARISONS = {"lt": (0, 0), "lte": (0, 1), "gt": (1, 0), "gte": (1, 1)}  # the counter's position, and the slack
-_MOST_IDLE_STEPS = 1000  # a greater constant bound on a loop that may stop early is a safeguard, not its length
+_RESIZING = frozenset(("concat", "pad", "pad_axes", "tile", "slice", "strided_slice", "argwhere", "range", "unique"))
+_LAYERS = frozenset(("mmul", "einsum", "conv1d", "conv2d", "conv3d", "lstm_cell", "gru_cell"))
 
 
 class _Bound(NamedTuple):
@@ -56,16 +58,11 @@ class Draft:
             return same
         tests = self._conjuncts(self.going)
         bounds = [bound for test in tests if (bound := self._bound(test))]
-        exact = len(bounds) == len(tests)
-        limits = (constant(self.graph, bound.limit) for bound in bounds)
-        if not exact and all(limit is not None and limit.max(initial=0) > _MOST_IDLE_STEPS for limit in limits):
-            finals = self._while()
-        else:
-            counts = [self._count(bound) for bound in bounds]
-            length = self._call("maximum", counts[0], 0)
-            for count in counts[1:]:
-                length = self._call("clip", length, 0, self._call("maximum", count, 0))
-            finals = self._scan(length) if exact else self._masked_scan(length)
+        counts = [self._call("maximum", self._count(bound), 0) for bound in bounds]
+        length = functools.reduce(functools.partial(self._call, "minimum"), counts) if counts else None
+        for param, update in self.updates.items():
+            param.varies = self._may_change_shape(update)
+        finals = self._scan(length) if length and len(bounds) == len(tests) else self._while(length)
         return same | finals
 
     def _call(self, op: str, *args: Any, **kwargs: Any) -> Value:
@@ -103,7 +100,7 @@ class Draft:
             self.updates = {param: new(value) for param, value in self.updates.items()}
 
     def _own_nodes(self, values: Iterable[Value]) -> list[Node]:
-        return ancestors(values, _NotOf(self.token))
+        return ancestors(values, regions.Outside(self.token))
 
     def _varies(self, value: Value) -> bool:
         nodes = self._own_nodes([value])
@@ -151,29 +148,29 @@ class Draft:
         distance = self._call("add", self._call("sub", limit, start), bound.slack + stride - 1)
         return self._call("reshape", self._call("floor_div", distance, stride), ())
 
-    def _move(self, values: Iterable[Value], token: object) -> None:
-        for value in values:
+    def _may_change_shape(self, update: Value) -> bool:
+        """Whether inference must not assume that a variable keeps its shape. A layer gives it a size of its own."""
+        seen, pending = set[Node](), [update]
+        while pending:
+            if (node := (value := pending.pop()).node) and value.body is self.token and node not in seen:
+                if node.op in _RESIZING or node.regions:
+                    return True
+                seen.add(node)
+                pending += () if node.op in _LAYERS else node.inputs
+        return False
+
+    def _while(self, bound: Value | None) -> dict[Value, Value]:
+        token = object()
+        for value in self._tested:
             if value.body is self.token and value not in self.starts:
                 value.body = token
-
-    def _while(self) -> dict[Value, Value]:
-        params, token = tuple(self.updates), object()
-        self._move(self._tested, token)
-        own = {param: self._parameter(self.starts[param], token) for param in params}
+        own = {param: self._parameter(self.starts[param], token) for param in self.updates}
+        for param, other in own.items():
+            other.varies = param.varies
         self._substitute(own, self._tested)
-        parts = [Region(tuple(own.values()), (self.going,)), Region(params, tuple(self.updates.values()))]
-        captured = regions.captures(parts, [token, self.token])
-        return self._node(WHILE, {"captured": captured}, {"max_iterations": None}, parts)[0]
-
-    def _masked_scan(self, length: Value) -> dict[Value, Value]:
-        """A scan whose steps do nothing once the condition fails."""
-        params, token = tuple(self.updates), object()
-        self._move((v for v in self.graph.values[self._first_value :] if v not in self._tested), token)
-        sides = [Region((), tuple(self.updates.values())), Region((), params)]
-        self.builder.bodies.append(self.token)
-        results = branch_node(self.builder, self.going, sides, [token, object()], self.origin)
-        self.builder.bodies.pop()
-        return self._scan_node(Region(params, tuple(results)), [], length)[0]
+        parts = [Region(tuple(own.values()), (self.going,)), Region(tuple(own), tuple(self.updates.values()))]
+        inputs = {"bound": [bound] if bound else [], "captured": regions.captures(parts, [token, self.token])}
+        return self._node(WHILE, inputs, {"max_iterations": None}, parts)[0]
 
     def _scan(self, length: Value) -> dict[Value, Value]:
         positions = {}
@@ -246,17 +243,9 @@ class Draft:
         )
         values[self._first_value : -count] = sorted(
             values[self._first_value : -count],
-            key=lambda value: (value.body not in outer, value.body is not self.token or not value.stands_for),
+            key=lambda value: (value.body not in outer, not value.stands_for or value.stands_for[0].body not in outer),
         )
         finals = {
             param: as_list(value, param.type.is_list) for param, value in zip(self.updates, outputs, strict=False)
         }
         return finals, outputs[len(finals) :]
-
-
-class _NotOf:
-    def __init__(self, token: object) -> None:
-        self.token = token
-
-    def __contains__(self, value: Any) -> bool:
-        return value.body is not self.token

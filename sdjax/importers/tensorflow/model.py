@@ -182,7 +182,9 @@ class _Import:
         if write not in self.assignments:
             with self.flow.builder.scope(variable.stored.name):
                 origin = write.value.origin
-                self.assignments[write] = self.flow.builder.call("assign_variable", origin, variable.stored, write.value)
+                self.assignments[write] = self.flow.builder.call(
+                    "assign_variable", origin, variable.stored, write.value
+                )
         return self.assignments[write]
 
     def _extras(self, tensors: Tensors, inputs: Mapping[str, Value], whole: bool, named: bool) -> list[Value]:

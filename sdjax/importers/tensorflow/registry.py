@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -31,10 +31,7 @@ INT32: DType = np.dtype(np.int32)
 # Attributes that a rule need not take: they restate the inputs' dtypes and number, or only advise the runtime.
 # Random ops draw from the graph's seed.
 IDLE = frozenset(
-    """T N U R S Index SrcT TI Ta Tb Taxis Tblock_shape Tcond Tcrops Tdim Tidx Tin Tindex Tindices Tk Tlabels Tlen
-    Tmultiples Tnumsegments Tpaddings Tparams Tperm Tseed Tsegmentids Tshape Tshift T_threshold shape_type
-    allowed_devices config config_proto container debug_name executor_type grad_a grad_b grad_x grad_y
-    parallel_iterations sparse_gradient use_cudnn_on_gpu use_locking validate_indices seed seed2""".split()
+    ["T", "N", "U", "R", "S", "Index", "SrcT", "TI", "Ta", "Tb", "Taxis", "Tblock_shape", "Tcond", "Tcrops", "Tdim", "Tidx", "Tin", "Tindex", "Tindices", "Tk", "Tlabels", "Tlen", "Tmultiples", "Tnumsegments", "Tpaddings", "Tparams", "Tperm", "Tseed", "Tsegmentids", "Tshape", "Tshift", "T_threshold", "shape_type", "allowed_devices", "config", "config_proto", "container", "debug_name", "executor_type", "grad_a", "grad_b", "grad_x", "grad_y", "parallel_iterations", "sparse_gradient", "use_cudnn_on_gpu", "use_locking", "validate_indices", "seed", "seed2"]
 )
 
 # The attributes of a strided slice, which a rule may take together as `**masks`.
@@ -113,6 +110,11 @@ class NodeBuilder:
     def several(self, op: str, /, *args: Any, **kwargs: Any) -> Sequence[Value]:
         return self.flow.builder.node(OPS[op], args, kwargs, self.origin).outputs
 
+    def parts(self, count: int, op: str, /, *args: Any, **kwargs: Any) -> Sequence[Value]:
+        """The results of an op whose number the node states, which spares inferring it."""
+        self.model.budget.add_nodes(count)
+        return self.flow.builder.node(replace(OPS[op], results=count), args, kwargs, self.origin).outputs
+
     def constant(self, data: Any, dtype: Any = None) -> Value:
         return self.model.constant(np.asarray(data, dtype), self.origin)
 
@@ -144,8 +146,15 @@ class NodeBuilder:
         """A size of the node's input at `position`, if it is stored, or the file or else inference tells it."""
         name, result = self.node.inputs[position]
         source = self.scope.nodes.get(name)
-        noted = source.source.attr["_output_shapes"].list.shape if source and "_output_shapes" in source.source.attr else ()
-        if not plain(value).stored and result < len(noted) and len(dims := noted[result].dim) >= -axis and dims[axis].size > 0:
+        noted = (
+            source.source.attr["_output_shapes"].list.shape if source and "_output_shapes" in source.source.attr else ()
+        )
+        if (
+            not plain(value).stored
+            and result < len(noted)
+            and len(dims := noted[result].dim) >= -axis
+            and dims[axis].size > 0
+        ):
             return int(dims[axis].size)
         shape = type_of(self.flow.builder.graph, value).shape
         return shape[axis] if shape is not None and len(shape) >= -axis else None

@@ -150,7 +150,9 @@ class Setup:
         """The content of the file in the model's `assets` folder that `ref` names. No other file is ever read."""
         node = self._node(ref)
         if node and node.source.op == "ReadVariableOp" and (variable := self._node(node.inputs[0])):
-            node = next((self._node(each.inputs[1]) for each in self.fillers.get(resource_key(variable.source), ())), None)
+            node = next(
+                (self._node(each.inputs[1]) for each in self.fillers.get(resource_key(variable.source), ())), None
+            )
         collections = self.meta.collection_def
         packed = collections["saved_model_assets"].any_list.value if "saved_model_assets" in collections else ()
         assets = [*self.meta.asset_file_def, *(self._parsed("AssetFileDef", each.value) for each in packed)]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sdjax.importers.dataflow import Flow, FlowNode, Ref
+from sdjax.importers.dataflow import Flow, FlowNode, Ref, structure
 from sdjax.importers.dataflow.state import Variable
 from sdjax.importers.foreign import ImportedNode, Overrides
 from sdjax.importers.limits import Budget
@@ -26,7 +26,9 @@ from sdjax.ops.builder import Builder
 from sdjax.ops.inference import type_of
 
 _CALL_NAME = re.compile(r"(Stateful)?PartitionedCall(_\d+)?$")
-_NEVER_RUN = re.compile(r"(Eager)?PyFunc|(Read|Write)File|MatchingFiles|Save|Restore|.*Reader|.*Dataset|Iterator|.*Queue")
+_NEVER_RUN = re.compile(
+    r"(Eager)?PyFunc|(Read|Write)File|MatchingFiles|Save|Restore|.*Reader|.*Dataset|Iterator|.*Queue"
+)
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,15 @@ class Scope:
         scope = Scope(self.model, body, prefix, (*self.calls, function))
         given = {name: [argument] for name, argument in zip(body.arguments, arguments, strict=True)}
         return list(map(self.flow.run(block, scope.emit, given, scope.finish).__getitem__, block.results))
+
+    def from_setup(self, refs: Sequence[Ref]) -> list[Any]:
+        """Tensors that the model's init op computes."""
+        body = self.model.setup.body._replace(results=tuple(refs))
+        scope, state = Scope(self.model, body, "", ("the init op",)), self.flow.state
+        block = structure(body.nodes.values(), refs, budget=self.model.budget)
+        tensors = self.flow.run(block, scope.emit, None, scope.finish)
+        found, self.flow.state = [self.flow.read(tensors[ref]) for ref in refs], state
+        return found
 
     def emit(self, node: FlowNode, inputs: Sequence[Any]) -> Sequence[Any]:
         model, op, name = self.model, node.source.op, self.prefix + node.name
@@ -227,7 +238,9 @@ class _Attributes(Mapping[str, Any]):
         try:
             return read_attribute(self._attributes[name], self._budget)
         except ValueError as error:
-            raise error if isinstance(error, SdjaxError) else ModelFileError(f"{name!r} is malformed: {error}.") from None
+            raise (
+                error if isinstance(error, SdjaxError) else ModelFileError(f"{name!r} is malformed: {error}.")
+            ) from None
 
     def __iter__(self) -> Any:
         return iter(sorted(self._attributes))

@@ -19,7 +19,9 @@ from sdjax.ops.signature import Array, Index, Ints, Real, Size, Static
 def row_ids(splits: Index, count: Static[int]) -> Array:
     """The int64 row of each of `count` values, which `splits` cuts into rows."""
     need_rank(splits, 1, 1)
-    return search_sorted(xp.asarray(splits[1:]).astype(index_dtype()), xp.arange(count, dtype=index_dtype()), right=True)
+    return search_sorted(
+        xp.asarray(splits[1:]).astype(index_dtype()), xp.arange(count, dtype=index_dtype()), right=True
+    )
 
 
 @op(results=2)
@@ -95,7 +97,9 @@ def count_into_bins(
         rows, row_count = xp.indices(values.shape, index_dtype())[0], len(values)
     if weights.size and not binary:
         if weights.size != values.size:
-            raise shape_problem(f"needs a weight in {{}} for each of {{}}: {weights.size} != {values.size}", weights, values)
+            raise shape_problem(
+                f"needs a weight in {{}} for each of {{}}: {weights.size} != {values.size}", weights, values
+            )
         terms = weights.ravel()
     else:
         terms = xp.ones(values.size, weights.dtype)

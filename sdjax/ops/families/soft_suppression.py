@@ -78,7 +78,9 @@ def combined_non_max_suppression(
 
     def of_class(boxes: Array, scores: Array) -> tuple[Array, Array]:
         indices, best, found = soft_non_max_suppression(boxes, scores, kept, iou_threshold, score_threshold)
-        return xp.take(boxes, indices, 0, mode="clip"), xp.where(xp.arange(kept, dtype=np.int32) < found, best, -math.inf)
+        return xp.take(boxes, indices, 0, mode="clip"), xp.where(
+            xp.arange(kept, dtype=np.int32) < found, best, -math.inf
+        )
 
     corners, best = jax.vmap(jax.vmap(of_class, 1))(xp.broadcast_to(boxes, (*scores.shape, 4)), scores)
     room = (0, max(limit - classes * kept, 0))

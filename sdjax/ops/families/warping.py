@@ -76,10 +76,16 @@ def _folded(position: Array, size: int, mode: str) -> Array:
     if mode == "reflect":
         below = position + 2 * size * xp.trunc(-position / (2 * size)) * (position < -2 * size).astype(position.dtype)
         above = position - 2 * size * xp.trunc(position / (2 * size))
-        below, above = xp.where(below < -size, below + 2 * size, -below - 1), xp.where(above >= size, 2 * size - above - 1, above)
+        below, above = (
+            xp.where(below < -size, below + 2 * size, -below - 1),
+            xp.where(above >= size, 2 * size - above - 1, above),
+        )
     elif mode == "wrap":
         period = max(size - 1, 1)
-        below, above = position + size * (xp.trunc(-position / period) + 1), position - size * xp.trunc(position / period)
+        below, above = (
+            position + size * (xp.trunc(-position / period) + 1),
+            position - size * xp.trunc(position / period),
+        )
     else:
         below = above = position
     return xp.clip(xp.where(position < 0, below, xp.where(position > size - 1, above, position)), 0, size - 1)
@@ -109,11 +115,18 @@ def projective_transform(
     y, x = xp.indices(size, values.dtype)
     k, fill = g * x + h * y + 1, fill_value.astype(images.dtype).astype(values.dtype)
     divisor = xp.where(k == 0, 1, k)
-    column, row = _folded((a * x + b * y + c) / divisor, width, fill_mode), _folded((d * x + e * y + f) / divisor, height, fill_mode)
+    column, row = (
+        _folded((a * x + b * y + c) / divisor, width, fill_mode),
+        _folded((d * x + e * y + f) / divisor, height, fill_mode),
+    )
 
     def read(row: Array, column: Array) -> Array:
         inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
-        key = xp.arange(batch, dtype=index_dtype())[:, None, None], row.astype(index_dtype()), column.astype(index_dtype())
+        key = (
+            xp.arange(batch, dtype=index_dtype())[:, None, None],
+            row.astype(index_dtype()),
+            column.astype(index_dtype()),
+        )
         return xp.where(inside[..., None], values.at[key].get(mode="clip"), fill)
 
     if method == "nearest":

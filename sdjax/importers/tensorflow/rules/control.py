@@ -99,7 +99,12 @@ def if_(
 
 @rule("Case StatelessCase", handles=True)
 def case(
-    b: NodeBuilder, index: Value, *arguments: Any, branches: tuple[Function, ...], Tout: object = (), output_shapes: object = ()
+    b: NodeBuilder,
+    index: Value,
+    *arguments: Any,
+    branches: tuple[Function, ...],
+    Tout: object = (),
+    output_shapes: object = (),
 ) -> Sequence[Any]:
     if not branches:
         raise ValueError("it has no branch")

@@ -155,7 +155,9 @@ def fake_quant_args(
 
 
 @rule("FakeQuantWithMinMaxVars")
-def fake_quant(b: NodeBuilder, x: Value, low: Value, high: Value, *, num_bits: int = 8, narrow_range: bool = False) -> Value:
+def fake_quant(
+    b: NodeBuilder, x: Value, low: Value, high: Value, *, num_bits: int = 8, narrow_range: bool = False
+) -> Value:
     return b("fake_quant_with_min_max_vars", x, low, high, num_bits=num_bits, narrow_range=narrow_range)
 
 
@@ -168,6 +170,6 @@ def fake_quant_per_channel(
 
 @rule("Bucketize")
 def bucketize(b: NodeBuilder, x: Value, *, T: DType, boundaries: tuple[float, ...]) -> Value:
-    dtype = T if T == np.float64 else np.dtype(np.float32)  # integers too are compared as floats
+    dtype = T if np.float64 == T else np.dtype(np.float32)  # integers too are compared as floats
     edges = b.constant(boundaries, dtype)
     return b("cast", b("search_sorted", edges, b("cast", x, dtype), right=True), "int32")

@@ -26,7 +26,13 @@ def _adjustment(op_type: str, op: str) -> None:
 def _resizing(op_type: str, op: str) -> None:
     @rule(op_type)
     def resize(
-        b: NodeBuilder, x: Value, size: Value, *, T: DType, align_corners: bool = False, half_pixel_centers: bool = False
+        b: NodeBuilder,
+        x: Value,
+        size: Value,
+        *,
+        T: DType,
+        align_corners: bool = False,
+        half_pixel_centers: bool = False,
     ) -> Value:
         return b(op, x if "nearest" in op else _as_float32(b, x, T), size, align_corners, half_pixel_centers)
 
@@ -46,7 +52,15 @@ def resize_area(b: NodeBuilder, x: Value, size: Value, *, T: DType, align_corner
 
 @rule("ScaleAndTranslate")
 def scale_and_translate(
-    b: NodeBuilder, x: Value, size: Value, scale: Value, shift: Value, *, T: DType, kernel_type: str = "lanczos3", antialias: bool = True
+    b: NodeBuilder,
+    x: Value,
+    size: Value,
+    scale: Value,
+    shift: Value,
+    *,
+    T: DType,
+    kernel_type: str = "lanczos3",
+    antialias: bool = True,
 ) -> Value:
     return b("scale_and_translate", _as_float32(b, x, T), size, scale, shift, kernel=kernel_type, antialias=antialias)
 

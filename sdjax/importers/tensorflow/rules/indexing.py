@@ -53,7 +53,9 @@ def strided_slice(
         before = sum(not new_axis_mask >> other & 1 for other in range(item))
         rest = sum(not new_axis_mask >> other & 1 for other in range(item, len(starts)))
         x = _kept(b, x, starts[item], before if item < ellipsis else -rest)
-    bounds = ([n if item in picked else each for item, each in enumerate(side)] for n, side in enumerate((starts, stops)))
+    bounds = (
+        [n if item in picked else each for item, each in enumerate(side)] for n, side in enumerate((starts, stops))
+    )
     return b("strided_slice", x, *bounds, strides, begin_mask, end_mask, ellipsis_mask, new_axis_mask, indexed)
 
 
@@ -78,13 +80,17 @@ def gather_rows(b: NodeBuilder, x: Value, indices: Value, *, batch_dims: int = 0
 
 
 @rule("GatherNd ResourceGatherNd")
-def gather_nd(b: NodeBuilder, x: Value, indices: Value, *, bad_indices_policy: str = "", dtype: DType | None = None) -> Value:
+def gather_nd(
+    b: NodeBuilder, x: Value, indices: Value, *, bad_indices_policy: str = "", dtype: DType | None = None
+) -> Value:
     refuses_bad_indices(bad_indices_policy)
     return b("gather_nd", x, b.indices(indices))
 
 
 @rule("ScatterNd")
-def scatter_nd(b: NodeBuilder, indices: Value, updates: Value, shape: Value, *, T: DType, bad_indices_policy: str = "") -> Value:
+def scatter_nd(
+    b: NodeBuilder, indices: Value, updates: Value, shape: Value, *, T: DType, bad_indices_policy: str = ""
+) -> Value:
     refuses_bad_indices(bad_indices_policy)
     if T.kind == "b":
         return b("scatter_slices", b("fill", shape, T), b.indices(indices), updates, "add")
@@ -131,8 +137,7 @@ def strided_slice_update(
 
 @rule("DynamicPartition")
 def dynamic_partition(b: NodeBuilder, x: Value, partitions: Value, *, num_partitions: int) -> Sequence[Value]:
-    b.model.budget.add_nodes(num_partitions)
-    return b.several("dynamic_partition", x, partitions, num_partitions)
+    return b.parts(num_partitions, "dynamic_partition", x, partitions, num_partitions)
 
 
 @rule("DynamicStitch ParallelDynamicStitch")
@@ -156,7 +161,14 @@ def sparse_dense_add(b: NodeBuilder, indices: Value, values: Value, shape: Value
 
 @rule("SparseTensorDenseMatMul")
 def sparse_dense_matmul(
-    b: NodeBuilder, indices: Value, values: Value, shape: Value, dense: Value, *, adjoint_a: bool = False, adjoint_b: bool = False
+    b: NodeBuilder,
+    indices: Value,
+    values: Value,
+    shape: Value,
+    dense: Value,
+    *,
+    adjoint_a: bool = False,
+    adjoint_b: bool = False,
 ) -> Value:
     rows, columns = (b("gather", b.indices(indices), int(side != adjoint_a), 1) for side in (False, True))
     values = b("conjugate", values) if adjoint_a else values
@@ -176,7 +188,9 @@ def sparse_reshape(b: NodeBuilder, indices: Value, shape: Value, wanted: Value) 
 
 
 @rule("SparseFillEmptyRows", "output_indices output_values empty_row_indicator reverse_index_map")
-def sparse_fill_empty_rows(b: NodeBuilder, indices: Value, values: Value, shape: Value, default: Value) -> Sequence[Value]:
+def sparse_fill_empty_rows(
+    b: NodeBuilder, indices: Value, values: Value, shape: Value, default: Value
+) -> Sequence[Value]:
     rows = b("gather", indices, 0, 1)
     empty = b("eq", b("unsorted_segment_sum", b("ones_like", rows), rows, b("gather", shape, 0)), 0)
     added = b("mul", b("argwhere", empty), b("one_hot", b.constant(0, INT64), b.length(shape), dtype=INT64))
@@ -188,7 +202,9 @@ def sparse_fill_empty_rows(b: NodeBuilder, indices: Value, values: Value, shape:
 
 
 @rule("RaggedRange", "rt_nested_splits rt_dense_values")
-def ragged_range(b: NodeBuilder, starts: Value, limits: Value, deltas: Value, *, Tsplits: DType = INT64) -> Sequence[Value]:
+def ragged_range(
+    b: NodeBuilder, starts: Value, limits: Value, deltas: Value, *, Tsplits: DType = INT64
+) -> Sequence[Value]:
     splits, values = b.several("ragged_range", starts, limits, deltas)
     return b.cast(splits, Tsplits), values
 

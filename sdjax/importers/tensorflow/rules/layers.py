@@ -62,7 +62,14 @@ def conv2d(
 
 @rule("Conv3D")
 def conv3d(
-    b: NodeBuilder, x: Value, filters: Value, *, strides: Ints, padding: str, data_format: str = "NDHWC", dilations: Ints = (1,) * 5
+    b: NodeBuilder,
+    x: Value,
+    filters: Value,
+    *,
+    strides: Ints,
+    padding: str,
+    data_format: str = "NDHWC",
+    dilations: Ints = (1,) * 5,
 ) -> Value:
     return _convolve(b, x, filters, _window(strides, dilations, padding, (), data_format))
 
@@ -115,7 +122,9 @@ def conv3d_transpose(
     return b("deconv3d_tf", shape, filters, x, **_window(strides, dilations, padding, (), data_format))
 
 
-def _pool(b: NodeBuilder, op: str, x: Value, ksize: Ints, strides: Ints, padding: str, explicit: Ints, layout: str) -> Value:
+def _pool(
+    b: NodeBuilder, op: str, x: Value, ksize: Ints, strides: Ints, padding: str, explicit: Ints, layout: str
+) -> Value:
     if layout == "NHWC" and ksize[1:2] == strides[1:2] == (1,) and ksize[3:] != (1,):
         layout = "NCHW"  # a pool across the channels
     window = _window(strides, (), padding, explicit, layout)
@@ -124,13 +133,22 @@ def _pool(b: NodeBuilder, op: str, x: Value, ksize: Ints, strides: Ints, padding
 
 @rule("MaxPool")
 def max_pool(
-    b: NodeBuilder, x: Value, *, ksize: Ints, strides: Ints, padding: str, explicit_paddings: Ints = (), data_format: str = "NHWC"
+    b: NodeBuilder,
+    x: Value,
+    *,
+    ksize: Ints,
+    strides: Ints,
+    padding: str,
+    explicit_paddings: Ints = (),
+    data_format: str = "NHWC",
 ) -> Value:
     return _pool(b, "max", x, ksize, strides, padding, explicit_paddings, data_format)
 
 
 @rule("MaxPoolV2")
-def max_pool_2(b: NodeBuilder, x: Value, ksize: Value, strides: Value, *, padding: str, data_format: str = "NHWC") -> Value:
+def max_pool_2(
+    b: NodeBuilder, x: Value, ksize: Value, strides: Value, *, padding: str, data_format: str = "NHWC"
+) -> Value:
     if (sizes := b.known(ksize)) is None or (steps := b.known(strides)) is None:
         raise UnsupportedError("with a window that is not constant")
     return _pool(b, "max", x, tuple(sizes.tolist()), tuple(steps.tolist()), padding, (), data_format)
@@ -142,18 +160,29 @@ def avg_pool(b: NodeBuilder, x: Value, *, ksize: Ints, strides: Ints, padding: s
 
 
 @rule("MaxPool3D")
-def max_pool3d(b: NodeBuilder, x: Value, *, ksize: Ints, strides: Ints, padding: str, data_format: str = "NDHWC") -> Value:
+def max_pool3d(
+    b: NodeBuilder, x: Value, *, ksize: Ints, strides: Ints, padding: str, data_format: str = "NDHWC"
+) -> Value:
     return _pool(b, "max", x, ksize, strides, padding, (), data_format)
 
 
 @rule("AvgPool3D")
-def avg_pool3d(b: NodeBuilder, x: Value, *, ksize: Ints, strides: Ints, padding: str, data_format: str = "NDHWC") -> Value:
+def avg_pool3d(
+    b: NodeBuilder, x: Value, *, ksize: Ints, strides: Ints, padding: str, data_format: str = "NDHWC"
+) -> Value:
     return _pool(b, "avg", x, ksize, strides, padding, (), data_format)
 
 
 @rule("MaxPoolWithArgmax", "output argmax")
 def max_pool_with_argmax(
-    b: NodeBuilder, x: Value, *, ksize: Ints, strides: Ints, padding: str, Targmax: DType = INT64, include_batch_in_index: bool = False
+    b: NodeBuilder,
+    x: Value,
+    *,
+    ksize: Ints,
+    strides: Ints,
+    padding: str,
+    Targmax: DType = INT64,
+    include_batch_in_index: bool = False,
 ) -> Sequence[Value]:
     window = _window(strides, (), padding, (), "NHWC")
     maxima, places = b.several("max_pool_with_argmax", x, _spatial(ksize, "NHWC", "ksize"), **window)
@@ -184,7 +213,9 @@ def bias_add(b: NodeBuilder, x: Value, bias: Value, *, data_format: str = "NHWC"
 
 
 @rule("LRN")
-def lrn(b: NodeBuilder, x: Value, *, depth_radius: int = 5, bias: float = 1.0, alpha: float = 1.0, beta: float = 0.5) -> Value:
+def lrn(
+    b: NodeBuilder, x: Value, *, depth_radius: int = 5, bias: float = 1.0, alpha: float = 1.0, beta: float = 0.5
+) -> Value:
     return b("local_response_normalization", x, alpha=alpha, beta=beta, bias=bias, depth=depth_radius)
 
 
@@ -223,7 +254,15 @@ def fused_batch_norm(
 
 @rule("BatchNormWithGlobalNormalization")
 def global_batch_norm(
-    b: NodeBuilder, x: Value, mean: Value, variance: Value, beta: Value, gamma: Value, *, variance_epsilon: float, scale_after_normalization: bool
+    b: NodeBuilder,
+    x: Value,
+    mean: Value,
+    variance: Value,
+    beta: Value,
+    gamma: Value,
+    *,
+    variance_epsilon: float,
+    scale_after_normalization: bool,
 ) -> Value:
     return b("batch_norm", x, mean, variance, gamma if scale_after_normalization else None, beta, variance_epsilon)
 
@@ -251,7 +290,14 @@ _GATES = "i cs f o ci co h"
 
 @rule("LSTMBlockCell", _GATES)
 def lstm_cell(
-    b: NodeBuilder, x: Value, c: Value, h: Value, *weights: Value, forget_bias: float = 1.0, cell_clip: float = 3.0, use_peephole: bool = False
+    b: NodeBuilder,
+    x: Value,
+    c: Value,
+    h: Value,
+    *weights: Value,
+    forget_bias: float = 1.0,
+    cell_clip: float = 3.0,
+    use_peephole: bool = False,
 ) -> Sequence[Value]:
     return b.several("lstm_cell", x, c, h, **_lstm(weights, forget_bias, cell_clip, use_peephole))
 
@@ -275,7 +321,7 @@ def block_lstm(
 def block_lstm_2(b: NodeBuilder, *inputs: Value, cell_clip: float = 0.0, use_peephole: bool = False) -> Sequence[Value]:
     def reordered(packed: Value) -> Value:
         """Its gates are in the order i, f, c, o, and not i, c, f, o."""
-        i, f, c, o = b.several("split", packed, 4, -1)
+        i, f, c, o = b.parts(4, "split", packed, 4, -1)
         return b("concat", i, c, f, o, axis=-1)
 
     steps, x, c, h, weights, *peepholes, bias = inputs

@@ -25,7 +25,9 @@ def batch_matmul(b: NodeBuilder, x: Value, y: Value, *, T: DType, adj_x: bool = 
 
 
 @rule("BatchMatMulV3")
-def batch_matmul_3(b: NodeBuilder, x: Value, y: Value, *, Tout: DType, adj_x: bool = False, adj_y: bool = False) -> Value:
+def batch_matmul_3(
+    b: NodeBuilder, x: Value, y: Value, *, Tout: DType, adj_x: bool = False, adj_y: bool = False
+) -> Value:
     return batch_matmul(b, b("cast", x, Tout), b("cast", y, Tout), T=Tout, adj_x=adj_x, adj_y=adj_y)
 
 
@@ -76,7 +78,10 @@ def qr(b: NodeBuilder, x: Value, *, full_matrices: bool = False) -> Sequence[Val
 
 @rule("Svd", "s u v")
 def svd(b: NodeBuilder, x: Value, *, T: DType, compute_uv: bool = True, full_matrices: bool = False) -> Sequence[Value]:
-    return [*b.several("svd", x, full_matrices, compute_uv), *(b("fill", (0,), T) for _ in range(2 - 2 * compute_uv))]
+    return [
+        *b.parts(1 + 2 * compute_uv, "svd", x, full_matrices, compute_uv),
+        *(b("fill", (0,), T) for _ in range(2 - 2 * compute_uv)),
+    ]
 
 
 @rule("SelfAdjointEigV2", "e v")
@@ -86,7 +91,9 @@ def eigh(b: NodeBuilder, x: Value, *, compute_v: bool = True) -> Sequence[Value]
 
 def _bands(version: str, default: str) -> None:
     @rule(f"MatrixDiag{version}")
-    def diag(b: NodeBuilder, band: Value, k: Value, rows: Value, columns: Value, padding: Value, *, align: str = default) -> Value:
+    def diag(
+        b: NodeBuilder, band: Value, k: Value, rows: Value, columns: Value, padding: Value, *, align: str = default
+    ) -> Value:
         return b("matrix_of_band", band, k, rows, columns, padding, align=align)
 
     @rule(f"MatrixDiagPart{version}")

@@ -42,7 +42,9 @@ def split(b: NodeBuilder, x: Value, element_shape: Value, lengths: Value, *, ele
 
 
 @rule("TensorListScatter TensorListScatterV2")
-def scatter(b: NodeBuilder, x: Value, indices: Value, element_shape: Value, size: Value | int = 0, *, element_dtype: DType) -> Value:
+def scatter(
+    b: NodeBuilder, x: Value, indices: Value, element_shape: Value, size: Value | int = 0, *, element_dtype: DType
+) -> Value:
     array = reserve(b, element_shape, b("maximum", size, 0), element_dtype=element_dtype)
     return _written(b, array, indices, x, grows=True)
 
@@ -54,7 +56,13 @@ def scatter_into(b: NodeBuilder, array: Value, x: Value, indices: Value, *, elem
 
 @rule("TensorListSetItem")
 def set_item(
-    b: NodeBuilder, array: Value, index: Value, item: Value, *, element_dtype: DType, resize_if_index_out_of_bounds: bool = False
+    b: NodeBuilder,
+    array: Value,
+    index: Value,
+    item: Value,
+    *,
+    element_dtype: DType,
+    resize_if_index_out_of_bounds: bool = False,
 ) -> Value:
     return _written(b, array, index, item, resize_if_index_out_of_bounds)
 
@@ -70,7 +78,9 @@ def stack(b: NodeBuilder, array: Value, element_shape: Value, *, element_dtype: 
 
 
 @rule("TensorListConcat TensorListConcatV2", "tensor lengths")
-def concat(b: NodeBuilder, array: Value, *hints: Value, element_dtype: DType, element_shape: Shape | None = None) -> Sequence[Value]:
+def concat(
+    b: NodeBuilder, array: Value, *hints: Value, element_dtype: DType, element_shape: Shape | None = None
+) -> Sequence[Value]:
     return b("list_concat", array), b("list_lengths", array)
 
 
@@ -122,7 +132,9 @@ def write(b: NodeBuilder, handle: _Handle, indices: Value, items: Value, array: 
 
 
 @rule("TensorArrayReadV3 TensorArrayGatherV3")
-def read(b: NodeBuilder, handle: _Handle, indices: Value, array: Value, *, dtype: DType, element_shape: Shape | None = None) -> Value:
+def read(
+    b: NodeBuilder, handle: _Handle, indices: Value, array: Value, *, dtype: DType, element_shape: Shape | None = None
+) -> Value:
     return b("list_gather", array, indices)
 
 
@@ -132,7 +144,9 @@ def split_array(b: NodeBuilder, handle: _Handle, x: Value, lengths: Value, array
 
 
 @rule("TensorArrayConcatV3", "value lengths")
-def concat_array(b: NodeBuilder, handle: _Handle, array: Value, *, dtype: DType, element_shape_except0: Shape | None = None) -> Sequence[Value]:
+def concat_array(
+    b: NodeBuilder, handle: _Handle, array: Value, *, dtype: DType, element_shape_except0: Shape | None = None
+) -> Sequence[Value]:
     return concat(b, array, element_dtype=dtype)
 
 

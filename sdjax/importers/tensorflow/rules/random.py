@@ -85,7 +85,9 @@ def _stateless(name: str, op: str) -> None:
         return b(op, seed, shape, dtype)
 
     @rule(f"StatelessRandom{name}V2")
-    def draw_2(b: NodeBuilder, shape: Value, key: object, counter: object, alg: Value, *, dtype: DType = FLOAT32) -> Value:
+    def draw_2(
+        b: NodeBuilder, shape: Value, key: object, counter: object, alg: Value, *, dtype: DType = FLOAT32
+    ) -> Value:
         return b(op, _seed(b, key, counter, alg), shape, dtype)
 
 

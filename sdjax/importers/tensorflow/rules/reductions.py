@@ -18,7 +18,9 @@ def _reduction(op_type: str, op: str) -> None:
 
 def _running(op_type: str, op: str) -> None:
     @rule(op_type)
-    def run(b: NodeBuilder, x: Value, axis: Value, *, T: DType, exclusive: bool = False, reverse: bool = False) -> Value:
+    def run(
+        b: NodeBuilder, x: Value, axis: Value, *, T: DType, exclusive: bool = False, reverse: bool = False
+    ) -> Value:
         return b.narrowed(b(op, x, axis=axis, exclusive=exclusive, reverse=reverse), T)
 
 
@@ -45,7 +47,9 @@ def argmin(b: NodeBuilder, x: Value, axis: Value, *, output_type: DType = INT64)
 
 
 @rule("TopKV2", "values indices")
-def top_k(b: NodeBuilder, x: Value, k: Value | int, *, sorted: bool = True, index_type: DType = INT32) -> Sequence[Value]:
+def top_k(
+    b: NodeBuilder, x: Value, k: Value | int, *, sorted: bool = True, index_type: DType = INT32
+) -> Sequence[Value]:
     values, indices = b.several("top_k", x, k)  # sorted is one of the orders that TensorFlow may give
     return values, b.cast(indices, index_type)
 
@@ -105,7 +109,9 @@ def _segments(name: str) -> None:
 
 def _sparse_segments(name: str, how: str) -> None:
     @rule(f"SparseSegment{name} SparseSegment{name}WithNumSegments")
-    def reduce(b: NodeBuilder, data: Value, indices: Value, ids: Value, count: Value | None = None, *, T: DType) -> Value:
+    def reduce(
+        b: NodeBuilder, data: Value, indices: Value, ids: Value, count: Value | None = None, *, T: DType
+    ) -> Value:
         count = count or b("add", b("maximum", b("reduce_max", ids), -1), 1)
         return b.narrowed(b(f"unsorted_segment_{how}", b("gather", data, b.indices(indices)), ids, count), T)
 

@@ -122,20 +122,17 @@ def pack(b: NodeBuilder, *inputs: Value, axis: int = 0) -> Value:
 
 @rule("Unpack")
 def unpack(b: NodeBuilder, x: Value, *, num: int, axis: int = 0) -> Sequence[Value]:
-    b.model.budget.add_nodes(num)
-    return b.several("unstack", x, axis, num) if num else []
+    return b.parts(num, "unstack", x, axis, num) if num else []
 
 
 @rule("Split")
 def split(b: NodeBuilder, axis: Value, x: Value, *, num_split: int) -> Sequence[Value]:
-    b.model.budget.add_nodes(num_split)
-    return b.several("split", x, num_split, axis=axis)
+    return b.parts(num_split, "split", x, num_split, axis=axis)
 
 
 @rule("SplitV")
 def split_v(b: NodeBuilder, x: Value, sizes: Value, axis: Value, *, num_split: int) -> Sequence[Value]:
-    b.model.budget.add_nodes(num_split)
-    return b.several("split", x, num_split, axis=axis, sizes=sizes)
+    return b.parts(num_split, "split", x, num_split, axis=axis, sizes=sizes)
 
 
 @rule("PadV2")

@@ -56,7 +56,9 @@ def _updated(b: NodeBuilder, target: Any, compute: Callable[..., Value], *inputs
 
 
 @rule("Assign AssignVariableOp", handles=True)
-def assign(b: NodeBuilder, target: Any, value: Any, *, dtype: object = None, validate_shape: bool = True) -> Sequence[Any]:
+def assign(
+    b: NodeBuilder, target: Any, value: Any, *, dtype: object = None, validate_shape: bool = True
+) -> Sequence[Any]:
     return _updated(b, target, lambda old, new: new, value)
 
 
@@ -75,7 +77,9 @@ def _by_row(name: str) -> None:
 
 def _by_coordinates(name: str) -> None:
     @rule(f"ScatterNd{name} ResourceScatterNd{name}", handles=True)
-    def update(b: NodeBuilder, target: Any, indices: Any, updates: Any, *, bad_indices_policy: str = "") -> Sequence[Any]:
+    def update(
+        b: NodeBuilder, target: Any, indices: Any, updates: Any, *, bad_indices_policy: str = ""
+    ) -> Sequence[Any]:
         refuses_bad_indices(bad_indices_policy)
         return _updated(b, target, lambda *operands: scattered(b, name.lower(), *operands), indices, updates)
 

@@ -1,0 +1,94 @@
+"""Hash tables, whose keys and values become two constants. Nothing may change a table once it is filled."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sdjax.importers.dataflow import FlowNode
+from sdjax.importers.tensorflow.registry import NodeBuilder, rule
+from sdjax.importers.tensorflow.restoring import resource_key
+from sdjax.importers.tensorflow.tensors import read_attribute
+from sdjax.ir.dtypes import STRING, DType, HostArray, as_strings
+from sdjax.ir.errors import UnsupportedError
+from sdjax.ir.graph import Value
+
+_WHOLE_LINE, _LINE_NUMBER = -2, -1
+
+
+@dataclass(frozen=True)
+class _Table:
+    keys: Value
+    values: Value
+    key_dtype: DType
+
+
+@rule("HashTable HashTableV2 MutableHashTable MutableHashTableV2")
+def table(
+    b: NodeBuilder, *, key_dtype: DType, value_dtype: DType, shared_name: str = "", use_node_name_sharing: bool = False
+) -> _Table:
+    if (key := resource_key(b.node.source)) in b.model.resources:
+        return b.model.resources[key]
+    setup, fillers = b.model.setup, b.model.setup.fillers.get(key)
+    if not fillers:
+        raise UnsupportedError("that nothing in the model fills")
+    if (filler := fillers[-1]).source.op.startswith("InitializeTableFromTextFile"):
+        contents = list(map(b.constant, _from_text(b, filler, (key_dtype, value_dtype))))
+    elif all(saved := [setup.saved_as(ref) for ref in filler.inputs[1:]]):
+        contents = [b.constant(setup.bundle.read(*each)) for each in saved if each]
+    else:
+        contents = b.scope.from_setup(filler.inputs[1:])
+    keys, values = contents
+    if not b.flow.builder.bodies:  # what a branch computes is of no use outside it
+        b.model.resources[key] = _Table(keys, values, key_dtype)
+    return b.model.resources.get(key) or _Table(keys, values, key_dtype)
+
+
+def _from_text(b: NodeBuilder, filler: FlowNode, dtypes: Sequence[DType]) -> list[HostArray]:
+    given = {name: read_attribute(each, b.model.budget) for name, each in filler.source.attr.items() if name[0] != "_"}
+    lines = b.model.setup.asset(filler.inputs[1]).replace(b"\r", b"").removesuffix(b"\n").split(b"\n")
+    lines = lines[: size if (size := given.get("vocab_size", -1)) >= 0 else None]
+    if len(lines) < size or not all(lines):
+        raise ValueError("its vocabulary file has an empty line, or too few")
+
+    def column(index: int, dtype: DType) -> HostArray:
+        if index == _LINE_NUMBER:
+            return (np.arange(len(lines)) + given.get("offset", 0)).astype(dtype)
+        delimiter = given.get("delimiter", "\t").encode()
+        words = lines if index == _WHOLE_LINE else [line.split(delimiter)[index] for line in lines]
+        return as_strings(words) if dtype == STRING else np.array(words).astype(dtype)
+
+    return [column(given["key_index"], dtypes[0]), column(given["value_index"], dtypes[1])]
+
+
+@rule("LookupTableFind LookupTableFindV2")
+def find(b: NodeBuilder, table: _Table, keys: Value, default: Value, *, Tout: DType) -> Value:
+    positions = b("find_strings" if table.key_dtype == STRING else "find_keys", keys, table.keys)
+    return b("gather", b("concat", table.values, b("reshape", default, (1,)), axis=0), positions)
+
+
+@rule("LookupTableSize LookupTableSizeV2")
+def size(b: NodeBuilder, table: _Table) -> Value:
+    return b("size", table.keys)
+
+
+@rule("LookupTableExport LookupTableExportV2", "keys values")
+def export(b: NodeBuilder, table: _Table, *, Tkeys: DType, Tvalues: DType) -> Sequence[Value]:
+    return table.keys, table.values
+
+
+@rule("InitializeTable InitializeTableV2 LookupTableImport LookupTableImportV2", handles=True)
+def initialize(
+    b: NodeBuilder,
+    table: _Table,
+    keys: Any,
+    values: Any,
+    *,
+    Tkey: object = None,
+    Tval: object = None,
+    Tout: object = None,
+) -> Sequence[Value]:
+    if b.scope.calls:
+        raise UnsupportedError("that fills a table while the model runs")
+    return ()

@@ -1,0 +1,241 @@
+"""Text preprocessing on the host. Strings count as their UTF-8 bytes, and letters and spaces as ASCII's."""
+
+import functools
+import itertools
+import math
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from sdjax.ir.dtypes import BOOL, INT64, STRING, DType, HostArray, as_strings, is_float
+from sdjax.ir.errors import ArgumentError, UnsupportedError
+from sdjax.ir.types import TensorType
+from sdjax.ops.geometry import broadcastable, need_rank, some_axes
+from sdjax.ops.hashes import fingerprint, joined_fingerprints, sip_hash
+from sdjax.ops.problems import Problem, shape_problem
+from sdjax.ops.registry import op
+from sdjax.ops.signature import Anything, Index, Ints, Static, Text
+
+_TOKENS = re.compile(r"\\Q.*?(?:\\E|\Z)|\\.|\[\^?\]?(?:\[:\^?\w+:\]|\\.|[^\]])*\]|\(\?[a-zA-Z-]*[:)]|.", re.DOTALL)
+_CLASSES = {
+    "alnum": "0-9A-Za-z",
+    "alpha": "A-Za-z",
+    "digit": "0-9",
+    "lower": "a-z",
+    "upper": "A-Z",
+    "space": r"\t-\r ",
+    "punct": r"!-/:-@\[-`{-~",
+}
+
+
+def _bytes(word: str | bytes) -> bytes:
+    return word if isinstance(word, bytes) else word.encode(errors="surrogatepass")
+
+
+def _text(word: str | bytes) -> str:
+    return word if isinstance(word, str) else word.decode(errors="surrogateescape")
+
+
+def _strings(words: Iterable[str | bytes], shape: Ints = (-1,)) -> HostArray:
+    """Each as a str if it is UTF-8, which the pieces of a string may be or not whatever the whole is."""
+    data = [word.encode(errors="surrogateescape") if isinstance(word, str) else word for word in words]
+    return as_strings(data).reshape(shape)
+
+
+def _numbers(function: Callable[[bytes], int], x: HostArray) -> HostArray:
+    return np.array([function(_bytes(word)) for word in x.flat], INT64).reshape(x.shape)
+
+
+def _like(dtype: DType) -> Callable[..., TensorType]:
+    return lambda **given: TensorType(dtype, given["x"].shape)
+
+
+def _vectors(*dtypes: DType) -> Callable[..., tuple[TensorType, ...]]:
+    return lambda **_: tuple(TensorType(dtype, (None,)) for dtype in dtypes)
+
+
+@op(host_only=True, infer=_like(STRING))
+def change_case(x: Text, *, upper: bool = False, unicode: bool = False) -> HostArray:
+    """Each string in lower case, or upper. Unless `unicode`, only ASCII's letters change."""
+    words = map(_text if unicode else _bytes, x.flat)
+    return _strings((word.upper() if upper else word.lower() for word in words), x.shape)
+
+
+@op(host_only=True, infer=_like(STRING))
+def strip_spaces(x: Text) -> HostArray:
+    """Each string without white space at its ends."""
+    return _strings((_bytes(word).strip() for word in x.flat), x.shape)
+
+
+@op(host_only=True, infer=_like(INT64))
+def string_lengths(x: Text, *, characters: bool = False) -> HostArray:
+    """The int64 number of bytes in each string, or of characters."""
+    return _numbers((lambda word: sum(byte & 0xC0 != 0x80 for byte in word)) if characters else len, x)
+
+
+@functools.lru_cache(maxsize=64)
+def _compiled(pattern: str) -> re.Pattern[str]:
+    """A pattern in RE2's syntax, of which Python reads most in the same way."""
+
+    def translated(token: str) -> str:
+        if token.startswith("\\Q"):
+            return re.escape(token[2:].removesuffix("\\E"))
+        if token.startswith("(?") and set(token) & set("mU"):
+            raise re.error(f"the flags {token}")
+        if token.startswith("["):
+            inner = re.sub(r"\[:(\w+):\]|\\.|.", lambda part: in_class(part[0], part[1]), token[1:-1], flags=re.DOTALL)
+            return f"[{inner}]"
+        return {"$": r"\Z", r"\z": r"\Z", r"\s": r"[\t\n\f\r ]", r"\S": r"[^\t\n\f\r ]"}.get(token, token)
+
+    def in_class(part: str, name: str | None) -> str:
+        return (
+            _CLASSES[name] if name else r"\t\n\f\r " if part == r"\s" else re.escape(part) if part in "[&~|" else part
+        )
+
+    try:
+        if "[:^" in pattern or "{," in pattern:
+            raise re.error("Python would read it otherwise")
+        return re.compile("".join(map(translated, _TOKENS.findall(pattern))), re.ASCII)
+    except (re.error, KeyError) as error:
+        raise Problem(UnsupportedError, f"cannot use the pattern {pattern!r}: {error}".replace("{}", "{ }")) from None
+
+
+@op(host_only=True, infer=_like(STRING))
+def replace_matches(x: Text, pattern: str, rewrite: str, *, everywhere: bool = True) -> HostArray:
+    """Each string with the matches of a pattern in RE2's syntax, or the first, replaced. \\1 stands for a group."""
+    compiled = _compiled(pattern)
+
+    def replaced(word: str) -> str:
+        ends = set()
+
+        def filled(match: re.Match[str]) -> str:
+            if not match[0] and match.start() in ends:  # RE2 finds no empty match right after another
+                return ""
+            ends.add(match.end())
+            return re.sub(r"\\([0-9\\])", lambda ref: "\\" if ref[1] == "\\" else match[int(ref[1])] or "", rewrite)
+
+        return compiled.sub(filled, word, count=0 if everywhere else 1)
+
+    return _strings((replaced(_text(word)) for word in x.flat), x.shape)
+
+
+@op(host_only=True, infer=_like(BOOL))
+def matches_fully(x: Text, pattern: str) -> HostArray:
+    """Whether the whole of each string matches a pattern in RE2's syntax."""
+    return np.array([bool(_compiled(pattern).fullmatch(_text(word))) for word in x.flat], bool).reshape(x.shape)
+
+
+@op(host_only=True, results=3, infer=lambda **_: (TensorType(INT64, (None, 2)), *_vectors(STRING, INT64)()))
+def split_words(x: Text, separator: Text, most_splits: int = -1) -> tuple[HostArray, HostArray, HostArray]:
+    """A vector of strings cut at a separator, or at runs of white space if that is empty, as a sparse matrix.
+
+    The results are the int64 row and column of each piece, the pieces, and the int64 shape that would hold them.
+    """
+    need_rank(x, 1, 1)
+    rows = [_bytes(word).split(_bytes(separator.item()) or None, most_splits or -1) for word in x]
+    places = [(row, column) for row, pieces in enumerate(rows) for column in range(len(pieces))]
+    shape = np.array([len(rows), max(map(len, rows), default=0)], INT64)
+    return np.array(places, INT64).reshape(-1, 2), _strings(itertools.chain(*rows)), shape
+
+
+@op(host_only=True, results=2, infer=_vectors(INT64, INT64))
+def decode_characters(x: Text, replacement: int = 0xFFFD) -> tuple[HostArray, HostArray]:
+    """The int64 positions at which each string's characters begin and end, and all their int64 code points."""
+    rows = [[ord(c) for c in _bytes(word).decode(errors="replace")] for word in x.flat]
+    codes = np.array([*itertools.chain(*rows)], INT64)
+    return np.cumsum([0, *map(len, rows)], dtype=INT64), np.where(codes == 0xFFFD, replacement, codes)
+
+
+@op(host_only=True, infer=lambda **_: TensorType(STRING, (None,)))
+def encode_characters(codes: Index, splits: Index, replacement: int = 0xFFFD) -> HostArray:
+    """The inverse of `decode_characters`."""
+    characters = [chr(c if 0 <= c < 0xD800 or 0xE000 <= c <= 0x10FFFF else replacement) for c in codes.tolist()]
+    return _strings("".join(characters[start:end]) for start, end in itertools.pairwise(splits.tolist()))
+
+
+@op(host_only=True, infer=lambda **_: TensorType(STRING))
+def join_strings(*inputs: Text, separator: str = "") -> HostArray:
+    """The strings at each position of the tensors, which broadcast, joined by a separator."""
+    broadcastable(*inputs)
+    arrays = np.broadcast_arrays(*inputs)
+    rows = zip(*(each.flat for each in arrays), strict=True)
+    return _strings((_bytes(separator).join(map(_bytes, row)) for row in rows), arrays[0].shape)
+
+
+@op(host_only=True, infer=lambda **_: TensorType(STRING))
+def reduce_join(x: Text, axis: Static[Ints], *, separator: str = "", keepdims: bool = False) -> HostArray:
+    """The strings along some axes joined by a separator, those along the first of them innermost."""
+    axes = some_axes(x, axis)
+    moved = np.moveaxis(x, axes[::-1], range(-len(axes), 0))
+    shape = tuple(1 if each in axes else size for each, size in enumerate(x.shape) if keepdims or each not in axes)
+    rows = moved.reshape(math.prod(shape), math.prod(x.shape[each] for each in axes))
+    return _strings((_bytes(separator).join(map(_bytes, row)) for row in rows), shape)
+
+
+@op(host_only=True, infer=_like(STRING))
+def format_numbers(x: Anything, template: str) -> HostArray:
+    """Each number as C's printf writes it for a template such as "%5.2f". Booleans are "true" and "false"."""
+    numbers = x.astype(np.float64) if is_float(x.dtype) else x
+    return _strings((str(n).lower() if x.dtype == BOOL else template % n for n in numbers.ravel().tolist()), x.shape)
+
+
+@op(host_only=True, infer=_like(INT64))
+def hash_bucket(x: Text, buckets: int, key: Ints | None = None) -> HostArray:
+    """Each string's Fingerprint64, or its SipHash under a `key` of two integers, modulo `buckets`, as int64."""
+    if buckets < 1 or len(key or (0, 0)) != 2:
+        raise Problem(ArgumentError, "needs 1 or more buckets, and two integers as its key")
+    return _numbers(lambda word: (sip_hash(word, key) if key else fingerprint(word)) % buckets, x)
+
+
+@op(host_only=True, infer=lambda **_: TensorType(INT64, (None, None)))
+def hashed_cross(inputs: Sequence[Anything], buckets: int, key: int) -> HostArray:
+    """For each row of some matrices of integers or strings, the int64 bucket of every choice of one from each."""
+    for x in inputs:
+        need_rank(x, 2, 2)
+        if len(x) != len(inputs[0]):
+            raise shape_problem(f"needs as many rows in {{}} as in {{}}: {len(x)} != {len(inputs[0])}", x, inputs[0])
+
+    def bucket(features: Iterable[Any]) -> int:
+        hashes = (each % 2**64 if isinstance(each, int) else fingerprint(_bytes(each)) for each in features)
+        return functools.reduce(joined_fingerprints, hashes, key % 2**64) % (buckets or 2**63 - 1)
+
+    rows = [list(map(bucket, itertools.product(*row))) for row in zip(*(x.tolist() for x in inputs), strict=True)]
+    return np.array(rows, INT64).reshape(len(rows), math.prod(x.shape[1] for x in inputs))
+
+
+@op(host_only=True, results=2, infer=_vectors(STRING, INT64))
+def word_ngrams(
+    words: Text,
+    splits: Index,
+    widths: Ints,
+    *,
+    separator: str = " ",
+    pads: tuple[str, ...] = ("", ""),
+    pad_width: int = 0,
+    keep_short: bool = False,
+) -> tuple[HostArray, HostArray]:
+    """The joined runs of each width within each ragged row of words, and the int64 splits of their rows.
+
+    A row first gets `pad_width` of the two `pads` on its sides, but less than a whole run; -1 is as many as that
+    allows. With `keep_short`, a row that is too short for any run gives one of all its words.
+    """
+
+    def runs(row: list[bytes], width: int, padding: int) -> list[bytes]:
+        padded = [_bytes(pads[0])] * padding + row + [_bytes(pads[1])] * padding
+        return [_bytes(separator).join(padded[at : at + width]) for at in range(len(padded) - width + 1)]
+
+    rows = []
+    for start, end in itertools.pairwise(splits.tolist()):
+        row = list(map(_bytes, words[start:end]))
+        found = [run for n in widths for run in runs(row, n, n - 1 if pad_width < 0 else min(pad_width, n - 1))]
+        rows.append(found if found or not (keep_short and row) else runs(row, len(row) + 2 * pad_width, pad_width))
+    return _strings(itertools.chain(*rows)), np.cumsum([0, *map(len, rows)], dtype=INT64)
+
+
+@op(host_only=True, infer=_like(INT64))
+def find_strings(x: Text, table: Text) -> HostArray:
+    """The int64 position of each string in a vector of distinct ones, or the size of that vector where it is absent."""
+    positions = dict(zip(table.tolist(), itertools.count()))
+    return np.array([positions.get(word, len(table)) for word in x.flat], INT64).reshape(x.shape)
