@@ -152,7 +152,7 @@ class _Import:
         return value, self.flow.state
 
     def _sinks(self, tensors: Tensors) -> dict[str, tuple[Value, State]]:
-        """The results of the nodes that nothing reads or waits for. Constants and inputs only if there are no others."""
+        """The results of the nodes that nothing reads or waits for. Stored ones only for want of others."""
         used = {name for node in self.nodes.values() for name in node.sources()}
         found = {
             tensor_name((name, position)): (value, tensors.states[name])

@@ -30,9 +30,13 @@ INT32: DType = np.dtype(np.int32)
 
 # Attributes that a rule need not take: they restate the inputs' dtypes and number, or only advise the runtime.
 # Random ops draw from the graph's seed.
-IDLE = frozenset(
-    ["T", "N", "U", "R", "S", "Index", "SrcT", "TI", "Ta", "Tb", "Taxis", "Tblock_shape", "Tcond", "Tcrops", "Tdim", "Tidx", "Tin", "Tindex", "Tindices", "Tk", "Tlabels", "Tlen", "Tmultiples", "Tnumsegments", "Tpaddings", "Tparams", "Tperm", "Tseed", "Tsegmentids", "Tshape", "Tshift", "T_threshold", "shape_type", "allowed_devices", "config", "config_proto", "container", "debug_name", "executor_type", "grad_a", "grad_b", "grad_x", "grad_y", "parallel_iterations", "sparse_gradient", "use_cudnn_on_gpu", "use_locking", "validate_indices", "seed", "seed2"]
+_IDLE_NAMES = (
+    "T N U R S Index SrcT TI Ta Tb Taxis Tblock_shape Tcond Tcrops Tdim Tidx Tin Tindex Tindices Tk Tlabels Tlen "
+    "Tmultiples Tnumsegments Tpaddings Tparams Tperm Tseed Tsegmentids Tshape Tshift T_threshold shape_type "
+    "allowed_devices config config_proto container debug_name executor_type grad_a grad_b grad_x grad_y "
+    "parallel_iterations sparse_gradient use_cudnn_on_gpu use_locking validate_indices seed seed2"
 )
+IDLE = frozenset(_IDLE_NAMES.split())
 
 # The attributes of a strided slice, which a rule may take together as `**masks`.
 _MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")

@@ -23,7 +23,7 @@ def conjugate(x: Number) -> Array:
 
 @op(results=2)
 def symmetric_eigen(x: Float) -> tuple[Array, Array]:
-    """The ascending eigenvalues of symmetric matrices, and their eigenvectors as columns. It reads the lower triangle."""
+    """The ascending eigenvalues of symmetric matrices, read from their lower triangles, and the vectors as columns."""
     need_rank(x, 2)
     need_shape(x, (*x.shape[:-1], x.shape[-2]), "square matrices")
     values, vectors = xp.linalg.eigh(xp.tril(widened(x)) + xp.tril(widened(x), -1).mT)
