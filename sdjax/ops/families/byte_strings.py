@@ -10,24 +10,14 @@ from typing import Any
 import numpy as np
 
 from sdjax.ir.dtypes import BOOL, INT64, STRING, DType, HostArray, as_strings, is_float
-from sdjax.ir.errors import ArgumentError, UnsupportedError
+from sdjax.ir.errors import ArgumentError
 from sdjax.ir.types import TensorType
 from sdjax.ops.geometry import broadcastable, need_rank, some_axes
 from sdjax.ops.hashes import fingerprint, joined_fingerprints, sip_hash
+from sdjax.ops.patterns import compiled
 from sdjax.ops.problems import Problem, shape_problem
 from sdjax.ops.registry import op
 from sdjax.ops.signature import Anything, Index, Ints, Static, Text
-
-_TOKENS = re.compile(r"\\Q.*?(?:\\E|\Z)|\\.|\[\^?\]?(?:\[:\^?\w+:\]|\\.|[^\]])*\]|\(\?[a-zA-Z-]*[:)]|.", re.DOTALL)
-_CLASSES = {
-    "alnum": "0-9A-Za-z",
-    "alpha": "A-Za-z",
-    "digit": "0-9",
-    "lower": "a-z",
-    "upper": "A-Z",
-    "space": r"\t-\r ",
-    "punct": r"!-/:-@\[-`{-~",
-}
 
 
 def _bytes(word: str | bytes) -> bytes:
@@ -75,37 +65,13 @@ def string_lengths(x: Text, *, characters: bool = False) -> HostArray:
     return _numbers((lambda word: sum(byte & 0xC0 != 0x80 for byte in word)) if characters else len, x)
 
 
-@functools.lru_cache(maxsize=64)
-def _compiled(pattern: str) -> re.Pattern[str]:
-    """A pattern in RE2's syntax, of which Python reads most in the same way."""
-
-    def translated(token: str) -> str:
-        if token.startswith("\\Q"):
-            return re.escape(token[2:].removesuffix("\\E"))
-        if token.startswith("(?") and set(token) & set("mU"):
-            raise re.error(f"the flags {token}")
-        if token.startswith("["):
-            inner = re.sub(r"\[:(\w+):\]|\\.|.", lambda part: in_class(part[0], part[1]), token[1:-1], flags=re.DOTALL)
-            return f"[{inner}]"
-        return {"$": r"\Z", r"\z": r"\Z", r"\s": r"[\t\n\f\r ]", r"\S": r"[^\t\n\f\r ]"}.get(token, token)
-
-    def in_class(part: str, name: str | None) -> str:
-        return (
-            _CLASSES[name] if name else r"\t\n\f\r " if part == r"\s" else re.escape(part) if part in "[&~|" else part
-        )
-
-    try:
-        if "[:^" in pattern or "{," in pattern:
-            raise re.error("Python would read it otherwise")
-        return re.compile("".join(map(translated, _TOKENS.findall(pattern))), re.ASCII)
-    except (re.error, KeyError) as error:
-        raise Problem(UnsupportedError, f"cannot use the pattern {pattern!r}: {error}".replace("{}", "{ }")) from None
-
-
 @op(host_only=True, infer=_like(STRING))
 def replace_matches(x: Text, pattern: str, rewrite: str, *, everywhere: bool = True) -> HostArray:
     """Each string with the matches of a pattern in RE2's syntax, or the first, replaced. \\1 stands for a group."""
-    compiled = _compiled(pattern)
+    try:
+        regex = compiled(pattern)
+    except ValueError as error:
+        raise Problem(ArgumentError, f"cannot use its pattern: {error}") from None
 
     def replaced(word: str) -> str:
         ends = set()
@@ -116,15 +82,9 @@ def replace_matches(x: Text, pattern: str, rewrite: str, *, everywhere: bool = T
             ends.add(match.end())
             return re.sub(r"\\([0-9\\])", lambda ref: "\\" if ref[1] == "\\" else match[int(ref[1])] or "", rewrite)
 
-        return compiled.sub(filled, word, count=0 if everywhere else 1)
+        return regex.sub(filled, word, count=0 if everywhere else 1)
 
     return _strings((replaced(_text(word)) for word in x.flat), x.shape)
-
-
-@op(host_only=True, infer=_like(BOOL))
-def matches_fully(x: Text, pattern: str) -> HostArray:
-    """Whether the whole of each string matches a pattern in RE2's syntax."""
-    return np.array([bool(_compiled(pattern).fullmatch(_text(word))) for word in x.flat], bool).reshape(x.shape)
 
 
 @op(host_only=True, results=3, infer=lambda **_: (TensorType(INT64, (None, 2)), *_vectors(STRING, INT64)()))
@@ -156,7 +116,7 @@ def encode_characters(codes: Index, splits: Index, replacement: int = 0xFFFD) ->
 
 
 @op(host_only=True, infer=lambda **_: TensorType(STRING))
-def join_strings(*inputs: Text, separator: str = "") -> HostArray:
+def join_with(*inputs: Text, separator: str = "") -> HostArray:
     """The strings at each position of the tensors, which broadcast, joined by a separator."""
     broadcastable(*inputs)
     arrays = np.broadcast_arrays(*inputs)
@@ -232,10 +192,3 @@ def word_ngrams(
         found = [run for n in widths for run in runs(row, n, n - 1 if pad_width < 0 else min(pad_width, n - 1))]
         rows.append(found if found or not (keep_short and row) else runs(row, len(row) + 2 * pad_width, pad_width))
     return _strings(itertools.chain(*rows)), np.cumsum([0, *map(len, rows)], dtype=INT64)
-
-
-@op(host_only=True, infer=_like(INT64))
-def find_strings(x: Text, table: Text) -> HostArray:
-    """The int64 position of each string in a vector of distinct ones, or the size of that vector where it is absent."""
-    positions = dict(zip(table.tolist(), itertools.count()))
-    return np.array([positions.get(word, len(table)) for word in x.flat], INT64).reshape(x.shape)

@@ -66,15 +66,3 @@ def search_sorted(sequences: Ordered, values: Ordered, *, right: bool = False) -
     need_rank(values, 2, 2)
     need_shape(values, (len(sequences), values.shape[1]), "a row of values for each sorted row")
     return jax.vmap(search)(sequences, values)
-
-
-@op()
-def find_keys(keys: Index, table: Index) -> Array:
-    """The int64 position of each key in a vector of distinct ones, or the size of that vector where it is absent."""
-    need_rank(table, 1, 1)
-    if table.size == 0:
-        return xp.zeros(keys.shape, index_dtype())
-    keys, table = (xp.asarray(each).astype(index_dtype()) for each in (keys, table))
-    order = xp.argsort(table).astype(index_dtype())
-    positions = xp.take(order, search_sorted(xp.take(table, order, mode="clip"), keys), mode="clip")
-    return xp.where(xp.take(table, positions, mode="clip") == keys, positions, table.size)

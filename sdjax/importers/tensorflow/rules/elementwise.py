@@ -27,7 +27,7 @@ same_as(3, Betainc="betainc", Select="select", SelectV2="where")
 
 @rule("Add AddV2")
 def add(b: NodeBuilder, x: Value, y: Value, *, T: DType | None = None) -> Value:
-    return b("join_strings", x, y) if T is not None and T == STRING else b("add", x, y)
+    return b("join_with", x, y) if T is not None and T == STRING else b("add", x, y)
 
 
 @rule("AddN AccumulateNV2")

@@ -32,7 +32,7 @@ def replace(b: NodeBuilder, x: Value, *, pattern: str, rewrite: str, replace_glo
 
 @rule("StaticRegexFullMatch")
 def full_match(b: NodeBuilder, x: Value, *, pattern: str) -> Value:
-    return b("matches_fully", x, pattern)
+    return b("match_strings", x, pattern)
 
 
 @rule("StringSplitV2", "indices values shape")
@@ -42,7 +42,7 @@ def split(b: NodeBuilder, x: Value, separator: Value, *, maxsplit: int = -1) -> 
 
 @rule("StringJoin")
 def join(b: NodeBuilder, *inputs: Value, separator: str = "") -> Value:
-    return b("join_strings", *inputs, separator=separator)
+    return b("join_with", *inputs, separator=separator)
 
 
 @rule("ReduceJoin")
@@ -132,7 +132,7 @@ def format_(b: NodeBuilder, *inputs: Value, template: str = "%s", placeholder: s
 @rule("StringToNumber")
 def to_number(b: NodeBuilder, x: Value, *, out_type: DType = FLOAT32) -> Value:
     if not is_float(out_type):  # the cast would round what TensorFlow refuses
-        b.flow.check(b("assert_all", b("matches_fully", x, r"\s*[-+]?\d+\s*"), "a string is not a whole number"))
+        b.flow.check(b("assert_all", b("match_strings", x, r"\s*[-+]?\d+\s*"), "a string is not a whole number"))
     return b("cast", x, out_type)
 
 

@@ -64,7 +64,7 @@ def _from_text(b: NodeBuilder, filler: FlowNode, dtypes: Sequence[DType]) -> lis
 
 @rule("LookupTableFind LookupTableFindV2")
 def find(b: NodeBuilder, table: _Table, keys: Value, default: Value, *, Tout: DType) -> Value:
-    positions = b("find_strings" if table.key_dtype == STRING else "find_keys", keys, table.keys)
+    positions = b("text_position_in" if table.key_dtype == STRING else "position_in", keys, table.keys)
     return b("gather", b("concat", table.values, b("reshape", default, (1,)), axis=0), positions)
 
 
