@@ -2,6 +2,8 @@
 
 import functools
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -40,6 +42,13 @@ def downloaded(repository, file):
         return hf_hub_download(repository, file)
     except Exception as error:
         missing(f"cannot download {file} of {repository}: {error}")
+
+
+def program(module, *arguments, environment=None, **options):
+    """A process that runs a module of the tests, on the CPU."""
+    command = [sys.executable, "-u", "-m", module, *map(str, arguments)]
+    environment = {**os.environ, "JAX_PLATFORMS": "cpu", **(environment or {})}
+    return subprocess.Popen(command, cwd=Path(__file__).parents[1], env=environment, **options)
 
 
 def central_difference(function, x, step=1e-6):

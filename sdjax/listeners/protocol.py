@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from enum import auto
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -41,17 +41,11 @@ class At:
     """Where a run stands. In training, both counts start at 0 and go on across epochs and calls of `fit`.
 
     Any other pass over data counts its own iterations from 0.
-
-    Attributes:
-        batches: How many this pass has, if its data has a length.
-        last_epoch: The number of the last epoch of this `fit`.
     """
 
     epoch: int
     iteration: int
     operation: Operation
-    batches: int | None = field(default=None, compare=False, repr=False)
-    last_epoch: int | None = field(default=None, compare=False, repr=False)
 
     def copy(self) -> At:
         """Java's way to keep one. These never change, so it is not needed."""
