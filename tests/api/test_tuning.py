@@ -4,7 +4,6 @@ import io
 
 import numpy as np
 import onnx
-import optax
 import pytest
 from onnx import numpy_helper
 
@@ -60,7 +59,7 @@ def trainable(sd):
 def train(sd, output="y"):
     target = sd.placeholder("target", sd[output].shape)
     sd.set_loss_variables(((sd[output] - target) ** 2).mean())
-    sd.training_config = sdjax.TrainingConfig(optax.adam(0.05))
+    sd.training_config = sdjax.TrainingConfig(sdjax.train.Adam(0.05))
     losses = sd.fit([{"x": X, "target": normal(7, sd[output].shape[1])}], epochs=30).losses
     assert losses[-1] < losses[0] / 2
 

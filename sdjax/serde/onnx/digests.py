@@ -108,7 +108,7 @@ def _digest(graph: Graph, members: Sequence[Node], slots: Mapping[Value, int], g
             parts.append(_unread(graph, value))
     for value in (value for value in slots if value not in known):
         if value.stored:
-            parts.append([value.type.weak, _content(graph, value)])
+            parts.append([bool(value.type.weak), _content(graph, value)])
         elif value.node is not None or value.kind is VariableType.PLACEHOLDER:
             return None
     return _hash(_plain(parts).encode(errors="backslashreplace"))

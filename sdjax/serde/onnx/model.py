@@ -13,7 +13,6 @@ from sdjax.ir.errors import ArgumentError, UnsupportedError, count
 from sdjax.ir.graph import Graph, Value, VariableType
 from sdjax.ir.origin import ForeignNode
 from sdjax.ir.stored import StoredModel
-from sdjax.ops.inference import type_of
 from sdjax.passes.adapters import adapted_base
 from sdjax.serde.onnx.naming import Names, prune, steps_within
 from sdjax.serde.onnx.outputs import default_outputs, named_outputs
@@ -62,8 +61,7 @@ def build_model(model: StoredModel, outputs: Any, opset: Any) -> tuple[onnx.Mode
             for wire, array in stored.items()
         )
     proto.graph.output.extend(
-        _output_info(graph, source, value, wire, names[wire])
-        for value, wire in zip(wanted.values(), body.outputs, strict=True)
+        _output_info(walk, value, wire, names[wire]) for value, wire in zip(wanted.values(), body.outputs, strict=True)
     )
     proto.graph.value_info.extend(_kept_infos(graph, source, proto.graph))
     called = {function_key(node) for node in source.nodes_behind(proto.graph.node)}
@@ -150,13 +148,14 @@ def _input_info(source: Source, value: Value, name: str) -> onnx.ValueInfoProto:
     )
 
 
-def _output_info(graph: Graph, source: Source, value: Value, wire: Wire, name: str) -> onnx.ValueInfoProto:
+def _output_info(walk: Walk, value: Value, wire: Wire, name: str) -> onnx.ValueInfoProto:
+    source = walk.source
     group, declared = source.groups.get(value), source.model.graph
     known_as = next(key for key, each in group.outputs.items() if each is value) if group else value.name
     old = next((info for info in (*declared.output, *declared.value_info) if info.name == known_as), None)
     if old is not None and group and (source.is_as_declared(value) or not old.type.HasField("tensor_type")):
         return _copied(old, name)
-    found = type_of(graph, value)
+    found = walk.type_of(value)
     dtype, shape = found.dtype or wire.dtype, wire.shape if found.shape is None else found.shape
     if dtype is None:
         raise UnsupportedError(f"the dtype of the output {name!r} cannot be inferred. Cast it.")

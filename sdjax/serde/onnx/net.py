@@ -12,10 +12,9 @@ from onnx import defs, helper
 
 from sdjax.ir.dtypes import FLOAT32, INT64, DType, HostArray, as_dtype
 from sdjax.ir.errors import UnsupportedError
-from sdjax.ir.types import SMALL
-from sdjax.serde.onnx.schemas import allows, find_schema, newest_opset, schema_with, type_variables
-from sdjax.serde.onnx.tensors import tensor_proto
-from sdjax.serde.onnx.wires import Body, Step, Wire, dtype_of, element_type, type_proto
+from sdjax.ir.types import SMALL, TensorType
+from sdjax.serde.onnx.schemas import allows, find_schema, inferred, newest_opset, schema_with, type_variables
+from sdjax.serde.onnx.wires import Body, Step, Wire, dtype_of, element_type
 
 # Runtimes have few kernels that compute in these dtypes, so a wider one, which holds each value exactly, stands in.
 _NARROW = dict.fromkeys(["bool", "int8", "uint8", "int16", "uint16"], ("int32", "float32"))
@@ -132,7 +131,7 @@ class Net:
     def nest(self, op_type: str, inputs: Sequence[Wire | None], outputs: Sequence[Wire], **bodies: Body) -> None:
         """Add a branch or a loop."""
         if any(wire.is_list for wire in outputs):
-            self.require_opset(14)
+            self.require_opset(13)
         self.body.steps.append(Step(onnx.NodeProto(op_type=op_type), inputs, outputs, bodies))
 
     def _attribute(self, op_type: str, name: str, named: dict[str, Any]) -> Any:
@@ -179,21 +178,13 @@ class Net:
         given = {f"in{position}": wire for position, wire in enumerate(inputs) if wire}
         node.input.extend(f"in{position}" if wire else "" for position, wire in enumerate(inputs))
         node.output.extend(f"out{position}" for position in range(count))
-        types = {name: type_proto(wire.dtype, wire.shape, wire.is_list) for name, wire in given.items()}
-        data = {k: tensor_proto(k, x.array) for k, x in given.items() if x.array is not None and x.array.size <= SMALL}
+        types = {name: TensorType(x.dtype, x.shape, is_list=x.is_list) for name, x in given.items()}
+        arrays = {name: x.array for name, x in given.items() if x.array is not None and x.array.size <= SMALL}
         try:
-            found = onnx.shape_inference.infer_node_outputs(
-                schema, node, types, data, opset_imports=[helper.make_opsetid("", self.opset)]
-            )
+            found = inferred(schema, node, types, arrays, self.opset)
         except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
             raise UnsupportedError(f"as {schema.name} at opset {self.opset}: {str(error).splitlines()[0]}") from None
-        results = [self._typed(f"{self.stem}/{schema.name}", found[name]) for name in node.output]
+        hint = f"{self.stem}/{schema.name}"
+        results = [Wire(self, hint, t.dtype, t.shape, is_list=t.is_list) for t in map(found.__getitem__, node.output)]
         self.body.steps.append(Step(node, inputs, results))
         return results
-
-    def _typed(self, hint: str, found: onnx.TypeProto) -> Wire:
-        if found.HasField("sequence_type"):
-            return Wire(self, hint, dtype_of(found.sequence_type.elem_type.tensor_type.elem_type), is_list=True)
-        tensor = found.tensor_type
-        shape = tuple(dim.dim_value if dim.HasField("dim_value") else None for dim in tensor.shape.dim)
-        return Wire(self, hint, dtype_of(tensor.elem_type), shape if tensor.HasField("shape") else None)

@@ -1,14 +1,16 @@
 """What ONNX's schemas say about an op at an opset."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import onnx
 from onnx import defs
 
-from sdjax.ir.dtypes import DType
+from sdjax.ir.dtypes import DType, HostArray
 from sdjax.ir.errors import UnsupportedError
-from sdjax.serde.onnx.wires import element_type
+from sdjax.ir.types import TensorType
+from sdjax.serde.onnx.tensors import tensor_proto
+from sdjax.serde.onnx.wires import element_type, read_type, type_proto
 
 # Versions that changed an op's meaning, and not its signature.
 _REDEFINED = {"Softmax": 13, "LogSoftmax": 13, "Hardmax": 13, "RoiAlign": 16, "Split": 18, "GroupNormalization": 21}
@@ -67,6 +69,24 @@ def fits(schema: defs.OpSchema, inputs: Sequence[DType | None], outputs: Sequenc
             ):
                 return False
     return True
+
+
+def inferred(
+    schema: defs.OpSchema,
+    node: onnx.NodeProto,
+    types: Mapping[str, TensorType],
+    arrays: Mapping[str, HostArray],
+    opset: int,
+) -> dict[str, TensorType]:
+    """The types of a node's results, by ONNX's own inference, which also checks the node."""
+    found = onnx.shape_inference.infer_node_outputs(
+        schema,
+        node,
+        {name: type_proto(t.dtype, t.shape, t.is_list) for name, t in types.items()},
+        {name: tensor_proto(name, array) for name, array in arrays.items()},
+        opset_imports=[onnx.helper.make_opsetid("", opset)],
+    )
+    return {name: read_type(each) for name, each in found.items()}
 
 
 def means_the_same(node: onnx.NodeProto, old: int, new: int) -> bool:

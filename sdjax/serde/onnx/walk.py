@@ -8,17 +8,16 @@ import onnx
 
 from sdjax.ir.errors import SdjaxError, UnsupportedError, printable
 from sdjax.ir.graph import STRUCTURAL, Graph, Node, Region, Value, VariableType, ancestors
-from sdjax.ir.types import TensorType
 from sdjax.ops import OPS
 from sdjax.ops.apply import apply
 from sdjax.ops.context import Context
-from sdjax.ops.inference import type_of
 from sdjax.ops.problems import Problem
 from sdjax.ops.promotion import Weak
 from sdjax.passes.adapters import adapted_base, merged_weights
 from sdjax.serde.onnx.control import write_structure
 from sdjax.serde.onnx.digests import Group
 from sdjax.serde.onnx.idioms import Idioms
+from sdjax.serde.onnx.knowledge import Knowledge
 from sdjax.serde.onnx.registry import all_rules, call_rule, operands_of
 from sdjax.serde.onnx.source import Source
 from sdjax.serde.onnx.subgraphs import captures_of, forget_shapes
@@ -32,6 +31,7 @@ class Walk:
         """`optional` are the stored tensors that the file's user may feed, so they cannot be taken as known."""
         self.graph, self.source, self.net = graph, source, Idioms(opset)
         self.leaves: dict[Value, Wire] = {}
+        self.type_of = Knowledge(graph, source)
         self._optional = optional
         self._wires = ChainMap[Value, Wire]()
         self._unsupported: dict[str, list[Node]] = {}
@@ -60,16 +60,13 @@ class Walk:
 
     def _completed(self, wire: Wire, value: Value) -> Wire:
         if wire.dtype is None or wire.shape is None or None in wire.shape:
-            known = self._type(value)
+            known = self.type_of(value)
             if wire.dtype is None:
                 wire.dtype, wire.is_list = known.dtype, known.is_list
             if known.shape is not None and not wire.is_list:
                 # Sizes beside an open one come from guesses, and no guess may decide what the file computes.
                 wire.shape = known.shape if None not in known.shape else wire.shape or (None,) * len(known.shape)
         return wire
-
-    def _type(self, value: Value) -> TensorType:
-        return type_of(self.graph, value)
 
     def _wire(self, value: Value) -> Wire:
         if value in self._wires:
@@ -117,6 +114,7 @@ class Walk:
         captures = {name: inputs[name] for name in captures_of(proto)}
         step = Step(proto, [*map(inputs.get, proto.input)], [*map(outputs.get, proto.output)], captures=captures)
         self.net.body.steps.append(step)
+        self.type_of.note(group)
         for name, value in group.outputs.items():
             self._wires.setdefault(value, outputs[name])
 
@@ -135,7 +133,9 @@ class Walk:
             self._wires.setdefault(value, wire)
 
     def _as_result(self, wire: Wire, value: Value) -> Wire:
-        dtype = self._type(value).dtype
+        dtype = self.type_of(value).dtype
+        if dtype is None and wire.dtype is not None and value.node and value.node.op not in STRUCTURAL:
+            raise UnsupportedError("with a result whose dtype cannot be inferred")
         return wire if dtype is None or wire.is_list else wire.to(dtype)
 
     def _results(self, node: Node) -> Sequence[Wire]:
@@ -144,11 +144,11 @@ class Walk:
         if node.op in STRUCTURAL:
             return write_structure(self.net, node, self.typed, self.region)
         wires = {value: self.typed(value) for _, value in operands_of(node)}
-        if any(self._type(value).optional or self._type(value).keys is not None for value in wires):
+        if any(self.type_of(value).optional or self.type_of(value).keys is not None for value in wires):
             raise UnsupportedError("on an optional or a map")
         if (merged := self._merged(node)) is not None:
             return [merged]
-        return self._folded(node, wires) or call_rule(self.net, node, wires, self._type)
+        return self._folded(node, wires) or call_rule(self.net, node, wires, self.type_of)
 
     def _merged(self, node: Node) -> Wire | None:
         """Adapted weights as one array, which takes their place in the file."""
@@ -172,7 +172,7 @@ class Walk:
                 operands.append(Weak(wire.array) if value.type.weak else wire.array)
             else:
                 return None
-        if not all(self._type(value).size in range(_FOLDED + 1) for value in node.outputs):
+        if not all(self.type_of(value).size in range(_FOLDED + 1) for value in node.outputs):
             return None
         try:
             return [*map(self.net.constant, apply(op, node.params, node.attrs, operands, Context(on_host=True)))]

@@ -11,7 +11,7 @@ from onnx import helper
 
 from sdjax.ir.dtypes import STRING, DType, HostArray, is_float
 from sdjax.ir.errors import UnsupportedError
-from sdjax.ir.types import Shape
+from sdjax.ir.types import Shape, TensorType
 
 if TYPE_CHECKING:
     from sdjax.serde.onnx.net import Net
@@ -159,3 +159,12 @@ def dtype_of(code: int) -> DType:
 def type_proto(dtype: DType | None, shape: Sequence[int | str | None] | None, is_list: bool) -> onnx.TypeProto:
     tensor = helper.make_tensor_type_proto(element_type(dtype), None if is_list else shape)
     return helper.make_sequence_type_proto(tensor) if is_list else tensor
+
+
+def read_type(found: onnx.TypeProto) -> TensorType:
+    """The inverse of `type_proto`."""
+    is_list = found.HasField("sequence_type")
+    tensor = (found.sequence_type.elem_type if is_list else found).tensor_type
+    shape = tuple(dim.dim_value if dim.HasField("dim_value") else None for dim in tensor.shape.dim)
+    dtype = dtype_of(tensor.elem_type) if tensor.elem_type else None
+    return TensorType(dtype, shape if tensor.HasField("shape") and not is_list else None, is_list=is_list)

@@ -171,7 +171,7 @@ def test_subscripts_mean_what_they_do_in_numpy(items, dots):
 def test_outputs_may_be_inputs_constants_or_the_same_tensor():
     sd = sdjax.SameDiff()
     y = (sd.placeholder("x", (None,)) * sd.var("w", [2.0])).rename("y")
-    sd.outputs = "x", "w", y, sd.identity(y, name="again"), sd.eye(2, name="eye")
+    sd.outputs = "x", "w", y, sd.identity(y, name="again"), sd.math.eye(2, name="eye")
     assert names(assert_exports(sd, {"x": normal(3)}).graph.output) == ["x", "w", "y", "again", "eye"]
 
 
@@ -190,7 +190,7 @@ def test_a_loss_forces_no_label_on_the_file():
 def test_all_that_has_no_onnx_form_is_reported_before_anything_is_written(tmp_path):
     sd = sdjax.SameDiff()
     x = sd.placeholder("x", (3, 3))
-    sd.linalg.cholesky(sd.math.lgamma(sd.math.lgamma(x)) + sd.cumsum(x, 0))
+    sd.linalg.cholesky(sd.op("lgamma", sd.op("lgamma", x)) + sd.cumsum(x, 0))
     sd.grad(x, of=sd.math.exp(x, name="fine"))
     (path := tmp_path / "model.onnx").write_bytes(b"old")
     with pytest.raises(sdjax.UnsupportedError) as caught:

@@ -107,13 +107,14 @@ def small(opset=13):
         f"""<ir_version: 7, opset_import: ["": {opset}], producer_name: "maker", doc_string: "about">
         net (float[batch, 2, 3] x, float[1] unused) => (float[batch, 6] y) <float[batch, 2, 3] soft> {{
             [dense] product = MatMul(x, w)
-            [act] leaky = LeakyRelu<alpha = 0.3>(product)
+            [act] clipped = Clip(product, low)
             half = Constant<value = float {{0.5}}>()
-            scaled = Mul(leaky, half)
+            scaled = Mul(clipped, half)
             soft = Softmax<axis = 1>(scaled)
             y = Reshape(soft, shape)
         }}""",
         w=normal(3, 3),
+        low=np.array(-0.5, np.float32),
         shape=np.array([-1, 6]),
     )
     helper.set_model_props(model, {"licence": "MIT"})
@@ -146,8 +147,8 @@ def new_shape(sd):
 
 
 def renamed(sd):
-    sd["leaky"].rename("gone")
-    sd["product"].rename("leaky")
+    sd["clipped"].rename("gone")
+    sd["product"].rename("clipped")
     sd["w"].rename("product")
     sd["y"].rename("z")
 
@@ -165,7 +166,7 @@ def fed_weights(sd):
 
 
 def surgery(sd):
-    matching = sdjax.OpPredicate.op_name_equals("leaky_relu")
+    matching = sdjax.OpPredicate.op_name_equals("clip")
     return sd.replace_subgraphs_matching(matching, lambda copy, match: copy.math.tanh(match.inputs[0]))
 
 
@@ -178,7 +179,7 @@ def copied_twice(sd):
 
 def copied_into_another_import(sd):
     source = small()
-    source.graph.node[1].attribute[0].f = 0.9
+    source.graph.node[4].attribute[0].i = 2
     sd.outputs = sdjax.import_onnx(source).invoke_graph_on(sd, sd["soft"])
 
 
@@ -206,10 +207,10 @@ def test_no_edit_is_lost(edit, between):
 
 def test_an_overridden_node_is_written_as_its_override():
     sd = sdjax.import_onnx(small(), overrides={"act": lambda sd, node: sd.math.tanh(node.inputs[0])})
-    assert "LeakyRelu" not in op_types(assert_exports(sd, FEEDS))
+    assert "Clip" not in op_types(assert_exports(sd, FEEDS))
 
 
-@pytest.mark.parametrize(("old", "new"), [(11, 13), (13, 11), (9, 21)])
+@pytest.mark.parametrize(("old", "new"), [(11, 13), (13, 11), (11, 21)])
 def test_another_opset_keeps_the_meaning(old, new):
     """Softmax joins the later axes before opset 13."""
     model = exported(sdjax.import_onnx(small(old)), opset=new)

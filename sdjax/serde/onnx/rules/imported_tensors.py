@@ -107,8 +107,16 @@ def _layout(scale: Wire, axis: int, block_size: int) -> dict[str, Any]:
 
 @rule()
 def quantize_linear(
-    b: Idioms, x: Wire, scale: Wire, zero_point: Wire | None, axis: int, block_size: int, dtype: DType | None
+    b: Idioms,
+    x: Wire,
+    scale: Wire,
+    zero_point: Wire | None,
+    axis: int,
+    block_size: int,
+    dtype: DType | None,
+    precision: DType | None,
 ) -> Wire:
+    scale = scale if precision is None else scale.to(precision)
     wanted = None if zero_point or dtype is None else element_type(dtype)
     return b(
         "QuantizeLinear", x.to(scale.dtype), scale, zero_point, output_dtype=wanted, **_layout(scale, axis, block_size)
