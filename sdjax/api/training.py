@@ -215,7 +215,7 @@ class Training(Running):
         iterates, seen = operation is Operation.INFERENCE, 0  # as in Java, evaluation has no iteration callbacks
         with self._on_mesh(**mesh), audience.running():
             for item, waited in _timed(source.epoch()):
-                batch, at = read_batch(item, roles, self._name_of), At(0, seen, operation, source.batches)
+                batch, at = read_batch(item, roles, self._name_of), At(0, seen, operation)
                 if iterates:
                     audience.tell("iteration_start", at, batch, waited)
                 feeds = {name: x for name, x in batch.items() if name not in labels or name in self.inputs}

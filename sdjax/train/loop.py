@@ -39,7 +39,6 @@ class Fit:
     resolve: Callable[[str], Value]
     prefetch: int | None
     resume: bool | None
-    last_epoch: int = 0
 
     def run(
         self, data: Source, epochs: int, validation: Source | None, frequency: int, groups: list[list[Any]]
@@ -51,7 +50,6 @@ class Fit:
             Audience(self.model, groups, operation, self.resolve, inside_out=True)
             for operation in (Operation.TRAINING, Operation.TRAINING_VALIDATION)
         )
-        self.last_epoch = config.epoch_count + epochs - 1
         training.tell("fit_planned", epochs, data.batches)
         means: list[dict[str, float]] = []
         validation_means: list[dict[str, float]] = []
@@ -60,19 +58,19 @@ class Fit:
         with self.trainer.guard.installed(), training.running():
             for epoch in range(epochs):
                 start = time.perf_counter()
-                training.tell("epoch_start", self._at(data))
+                training.tell("epoch_start", self._at())
                 progress = self._train(data, training)
                 try:
                     progress.finished = True
                     means.append(progress.tally.means())
-                    stop = training.stops("epoch_end", self._at(data), curve_of(means), _millis_since(start))
+                    stop = training.stops("epoch_end", self._at(), curve_of(means), _millis_since(start))
                     if validation is not None and epoch % frequency == 0 and not stop:
                         start = time.perf_counter()
                         with validating.running():
-                            self._pass(self._batches(validation), validating, tally := Tally(), validation.batches)
+                            self._pass(self._batches(validation), validating, tally := Tally())
                         validation_means.append(tally.means())
                         validation_times.append(_millis_since(start))
-                        stop = training.stops("validation_done", self._at(data), validation_times[-1])
+                        stop = training.stops("validation_done", self._at(), validation_times[-1])
                 finally:
                     with self.trainer.guard:
                         self.config().epoch_count += 1
@@ -106,9 +104,7 @@ class Fit:
         if done and old is not None:
             progress.first_iteration, progress.tally = old.first_iteration, old.tally
         self.trainer.progress = progress
-        self._pass(
-            itertools.islice(itertools.chain([first], batches), done, None), audience, progress.tally, data.batches
-        )
+        self._pass(itertools.islice(itertools.chain([first], batches), done, None), audience, progress.tally)
         return progress
 
     def _batches(self, data: Source) -> Iterator[Batch]:
@@ -119,7 +115,7 @@ class Fit:
         if empty:
             raise FeedError(f"{data.role} gave no batch in epoch {self.config().epoch_count}.")
 
-    def _pass(self, batches: Iterable[Batch], audience: Audience, tally: Tally, length: int | None) -> None:
+    def _pass(self, batches: Iterable[Batch], audience: Audience, tally: Tally) -> None:
         """Go through the batches once, training or validating."""
         model, operation, losses, trainer = self.model, audience.operation, self.losses, self.trainer
         training = operation is Operation.TRAINING
@@ -130,13 +126,7 @@ class Fit:
         for batch, feeds in pairs:
             config = self.config()
             if heard:
-                at = At(
-                    config.epoch_count,
-                    config.iteration_count if training else tally.batches,
-                    operation,
-                    length,
-                    self.last_epoch,
-                )
+                at = At(config.epoch_count, config.iteration_count if training else tally.batches, operation)
                 if before:
                     waited = _millis_since(asked)
                     for hook in before:
@@ -179,10 +169,8 @@ class Fit:
                 feeds[name] = runtime.layout.feed(value, array) if runtime.layout else runtime.place(array)
         return own, feeds
 
-    def _at(self, data: Source) -> At:
-        return At(
-            self.config().epoch_count, self.config().iteration_count, Operation.TRAINING, data.batches, self.last_epoch
-        )
+    def _at(self) -> At:
+        return At(self.config().epoch_count, self.config().iteration_count, Operation.TRAINING)
 
 
 def _require_one_batch(own: int) -> None:

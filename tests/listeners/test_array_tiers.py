@@ -189,7 +189,7 @@ def test_an_exception_within_a_step_leaves_the_step_before(callback):
 def test_a_batch_that_no_listener_wants_takes_the_fused_step(monkeypatch):
     sd = trainable(validation_evaluations={"logits": Evaluation()})
     monkeypatch.setattr(sd._trainer, "watched_step", None)
-    idle = [listener(pre_update=nothing, wants_arrays=lambda *_: wish) for wish in [{"op_execution"}]]
+    idle = listener(pre_update=nothing, wants_arrays=lambda *_: {"op_execution"})
     assert len(sd.fit(DATA, validation=DATA, listeners=idle).validation_eval("accuracy")) == 1
 
 

@@ -29,8 +29,16 @@ def outline(sd):
     graph = sd._graph
     values = [(v.name, v.kind, v.type, v.inline, v.axis_names, v.varies, v.feed_type, not v.body) for v in graph.values]
     nodes = [
-        (n.op, names(n.inputs), n.params, repr(sorted(n.attrs.items())), names(n.outputs), n.serial, names(n.after))
-        + tuple((names(a), names(b)) for a, b in n.regions)
+        (
+            n.op,
+            names(n.inputs),
+            n.params,
+            repr(sorted(n.attrs.items())),
+            names(n.outputs),
+            n.serial,
+            names(n.after),
+            [(names(a), names(b)) for a, b in n.regions],
+        )
         for n in graph.nodes
     ]
     arrays = {
