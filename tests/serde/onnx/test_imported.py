@@ -107,7 +107,7 @@ def small(opset=13):
         f"""<ir_version: 7, opset_import: ["": {opset}], producer_name: "maker", doc_string: "about">
         net (float[batch, 2, 3] x, float[1] unused) => (float[batch, 6] y) <float[batch, 2, 3] soft> {{
             [dense] product = MatMul(x, w)
-            [act] clipped = Clip(product, low)
+            [act] clipped = Max(product, low)
             half = Constant<value = float {{0.5}}>()
             scaled = Mul(clipped, half)
             soft = Softmax<axis = 1>(scaled)
@@ -166,7 +166,7 @@ def fed_weights(sd):
 
 
 def surgery(sd):
-    matching = sdjax.OpPredicate.op_name_equals("clip")
+    matching = sdjax.OpPredicate.op_name_equals("maximum")
     return sd.replace_subgraphs_matching(matching, lambda copy, match: copy.math.tanh(match.inputs[0]))
 
 
@@ -207,7 +207,7 @@ def test_no_edit_is_lost(edit, between):
 
 def test_an_overridden_node_is_written_as_its_override():
     sd = sdjax.import_onnx(small(), overrides={"act": lambda sd, node: sd.math.tanh(node.inputs[0])})
-    assert "Clip" not in op_types(assert_exports(sd, FEEDS))
+    assert "Max" not in op_types(assert_exports(sd, FEEDS))
 
 
 @pytest.mark.parametrize(("old", "new"), [(11, 13), (13, 11), (11, 21)])

@@ -17,11 +17,12 @@ from sdjax.serde.onnx.idioms import Idioms
 from sdjax.serde.onnx.registry import rule
 from sdjax.serde.onnx.rules.activations import gelu
 from sdjax.serde.onnx.rules.arithmetic import square
+from sdjax.serde.onnx.rules.indexing import fitted
 from sdjax.serde.onnx.rules.normalization import affine, batch_norm, standardize
 from sdjax.serde.onnx.rules.recurrent import PLAIN
 from sdjax.serde.onnx.rules.reductions import is_max, norm2, reduce_max
 from sdjax.serde.onnx.rules.windows import sliding
-from sdjax.serde.onnx.wires import Wire
+from sdjax.serde.onnx.wires import Extent, Wire
 
 rule("scaled_elu")(lambda b, x, alpha, gamma: b("Selu", x, alpha=alpha, gamma=gamma))
 rule("celu")(lambda b, x, alpha: b.where(x > 0, x, (b("Exp", x / alpha) - 1) * alpha))
@@ -275,3 +276,72 @@ def _recurrent(op_type: str, gates: int) -> Callable[..., Sequence[Wire]]:
 rule("rnn_sequence")(_recurrent("RNN", 1))
 rule("gru_sequence")(_recurrent("GRU", 2))
 rule("lstm_sequence")(_recurrent("LSTM", 3))
+
+
+@rule()
+def grid_sample(b: Idioms, x: Wire, grid: Wire, method: str, border: str, align_corners: bool) -> Wire:
+    mode = method if b.opset >= 20 or method == "nearest" else f"bi{method}"
+    return b("GridSample", x, grid.to(x.dtype), mode=mode, padding_mode=border, align_corners=int(align_corners))
+
+
+@rule()
+def affine_grid(b: Idioms, theta: Wire, shape: Wire | Ints, align_corners: bool) -> Wire:
+    return b("AffineGrid", theta, b.vector(shape), align_corners=int(align_corners))
+
+
+@rule()
+def batched_non_max_suppression(
+    b: Idioms,
+    boxes: Wire,
+    scores: Wire,
+    limit: Extent,
+    iou_threshold: Wire | None,
+    score_threshold: Wire | None,
+    centred: bool,
+) -> Wire:
+    boxes, scores, overlap, least = (
+        each and each.to(FLOAT32) for each in (boxes, scores, iou_threshold, score_threshold)
+    )
+    return b("NonMaxSuppression", boxes, scores, b.vector(limit), overlap, least, center_point_box=int(centred))
+
+
+@rule()
+def non_max_suppression(
+    b: Idioms,
+    boxes: Wire,
+    scores: Wire,
+    max_out_size: Extent,
+    iou_threshold: float,
+    score_threshold: float,
+    size: Wire | Ints | None,
+) -> Wire:
+    """ONNX keeps only scores above its threshold, so that goes one step down."""
+    least = np.nextafter(np.float32(score_threshold), np.float32(-np.inf))
+    found = batched_non_max_suppression(
+        b,
+        b.unsqueeze(boxes, [0]),
+        b.unsqueeze(scores, [0, 1]),
+        max_out_size,
+        b.constant(iou_threshold, FLOAT32),
+        b.constant(least) if least > -np.inf else None,
+        False,
+    )
+    return fitted(b, b.take(found, 2, 1), size, -1)
+
+
+@rule()
+def transform_scores(b: Idioms, x: Wire, how: str) -> Wire:
+    if how not in ("softmax", "logistic"):
+        raise UnsupportedError(f"with how={how!r}")
+    return b.softmax(x) if how == "softmax" else b("Sigmoid", x)
+
+
+@rule()
+def normalize_rows(b: Idioms, x: Wire, norm: str) -> Wire:
+    divisor = b.reduce(norm.title(), x, [-1], True)
+    return x / b.where(divisor.eq(0), 1, divisor)
+
+
+@rule()
+def fit_columns(b: Idioms, x: Wire, width: int) -> Wire:
+    return fitted(b, b("Flatten", x.to(FLOAT32), axis=int(x.rank > 1)), (width,), 0, 1)

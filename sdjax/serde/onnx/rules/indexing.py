@@ -8,7 +8,7 @@ from typing import Any
 from sdjax.ir.dtypes import BOOL, INT64
 from sdjax.ops.families.indexing import ARRAY, BOUND, ELLIPSIS
 from sdjax.ops.signature import Ints
-from sdjax.serde.onnx.idioms import END, Idioms
+from sdjax.serde.onnx.idioms import END, Idioms, product
 from sdjax.serde.onnx.registry import rule
 from sdjax.serde.onnx.wires import Extent, Wire
 
@@ -195,3 +195,28 @@ def unique(b: Idioms, x: Wire, size: Wire | Ints | None) -> Sequence[Wire]:
 def set_difference(b: Idioms, x: Wire, y: Wire, size: Wire | Ints | None) -> Sequence[Wire]:
     (positions,) = _coordinates(b, ~b.any(b.unsqueeze(x, [1]).eq(y), [1]))
     return fitted(b, b.take(x, positions), size, 0), fitted(b, positions, size, -1)
+
+
+@rule()
+def dynamic_slice(b: Idioms, x: Wire, begin: Wire, size: Wire | Ints) -> Wire:
+    return slice_(b, x, begin, size)
+
+
+@rule()
+def batched_gather(b: Idioms, x: Wire, indices: Wire, axis: int, batch_dims: int) -> Wire:
+    axis, count = axis % x.rank, batch_dims + indices.rank * (batch_dims < 0)
+    sizes, picked = b.sizes(x), b.sizes(indices)[count:]
+    batch, before, after = product(sizes[:count]), product(sizes[count:axis]), product(sizes[axis + 1 :])
+    places = b.reshape(indices.to(INT64), [batch, 1, product(picked), 1])
+    places = b.expand(places, [batch, before, product(picked), after])
+    found = b("GatherElements", b.reshape(x, [batch, before, sizes[axis], after]), places, axis=2)
+    return b.reshape(found, [*sizes[:axis], *picked, *sizes[axis + 1 :]])
+
+
+@rule()
+def search_sorted(b: Idioms, sequences: Wire, values: Wire, right: bool) -> Wire:
+    rows, wanted = sequences if sequences.rank == 1 else b.unsqueeze(sequences, [1]), b.unsqueeze(values, [-1])
+    below = rows <= wanted if right else rows < wanted
+    if values.is_float:
+        below |= b("IsNaN", wanted) if right else b("IsNaN", wanted) & ~b("IsNaN", rows)
+    return b.sum(below, [-1])

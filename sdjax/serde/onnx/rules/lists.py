@@ -1,5 +1,7 @@
 """Tensor arrays as ONNX's sequences. The shape of such a wire, if it has one, is its length."""
 
+import math
+
 from sdjax.ir.dtypes import INT64, DType
 from sdjax.ops.signature import Ints
 from sdjax.serde.onnx.idioms import END, Idioms
@@ -18,9 +20,20 @@ def list_new(b: Idioms, dtype: DType, size: Extent | None, element_shape: Wire |
         empty = b("SequenceEmpty", dtype=element_type(dtype))
         empty.shape = (0,)
         return empty
-    stand_ins = b("SplitToSequence", b.full([b.extent(size)], 0, dtype), keepdims=0)
-    # An element of another rank comes and goes, or ONNX's inference would take all later ones to be scalars too.
-    return b("SequenceErase", b("SequenceInsert", stand_ins, b.constant([0], dtype)))
+    return _stand_ins(b, size, b.vector([]), dtype)
+
+
+def _stand_ins(b: Idioms, size: Extent, shape: Wire, dtype: DType) -> Wire:
+    """Zeros, for writes to replace."""
+    zeros = b("SplitToSequence", b.full(b.vector([b.extent(size), shape]), 0, dtype), keepdims=0)
+    # Elements of two ranks come and go, or ONNX's inference would hold all later ones to the shape of these.
+    mixed = b("SequenceInsert", b("SequenceInsert", zeros, b.constant(0, dtype)), b.constant([0], dtype))
+    return b("SequenceErase", b("SequenceErase", mixed))
+
+
+def _grown(b: Idioms, array: Wire, length: Extent, filler: Wire) -> Wire:
+    missing = b.maximum(length - b("SequenceLength", array), 0)
+    return b.loop(missing, [array], lambda _, array: [b("SequenceInsert", array, filler)])[0]
 
 
 @rule()
@@ -48,9 +61,7 @@ def list_put(b: Idioms, array: Wire, positions: Wire | Ints, rows: Wire) -> Wire
             array = b("SequenceInsert", array, row)
             array.shape = (position + 1,)
         else:
-            missing = b.maximum(position + 1 - b("SequenceLength", array), 0)
-            (array,) = b.loop(missing, [array], lambda _, array, row=row: [b("SequenceInsert", array, row)])
-            array = _replaced(b, array, position, row)
+            array = _replaced(b, _grown(b, array, position + 1, row), position, row)
     return array
 
 
@@ -91,3 +102,39 @@ def sequence_at(b: Idioms, sequence: Wire, position: Extent) -> Wire:
 @rule()
 def sequence_split(b: Idioms, x: Wire, lengths: Wire | Ints | int | None, axis: int, keepdims: bool) -> Wire:
     return b("SplitToSequence", x, lengths, axis=axis, keepdims=int(keepdims or lengths is not None))
+
+
+@rule()
+def list_reserve(b: Idioms, dtype: DType, size: Extent, element_shape: Wire | Ints) -> Wire:
+    """Where the shape is open, the stand-ins are empty, so that stacking one with the others fails."""
+    return _stand_ins(b, size, b.maximum(b.vector(element_shape), 0), dtype)
+
+
+@rule()
+def list_with_shape(b: Idioms, array: Wire, element_shape: Wire | Ints) -> Wire:
+    if isinstance(element_shape, Wire) or min(element_shape, default=0) < 0:
+        return array
+
+    def step(position: Wire, shaped: Wire) -> list[Wire]:
+        flat = b.flat(b("SequenceAt", array, position))
+        filled = b.pad(flat, [(0, math.prod(element_shape) - b.count(flat))])
+        return [b("SequenceInsert", shaped, b.reshape(filled, element_shape))]
+
+    return b.loop(b("SequenceLength", array), [b("SequenceEmpty", dtype=element_type(array.dtype))], step)[0]
+
+
+@rule()
+def list_write(b: Idioms, array: Wire, indices: Wire, items: Wire, reach: Wire | Ints | None) -> Wire:
+    if reach is not None:
+        element = items if indices.rank == 0 else b.take(items, 0)
+        array = _grown(b, array, b.reduce("Max", b.vector(reach)) + 1, b.full(b.shape(element), 0, items.dtype))
+    return (
+        _replaced(b, array, indices.to(INT64), items) if indices.rank == 0 else list_scatter(b, array, indices, items)
+    )
+
+
+@rule()
+def list_append(b: Idioms, array: Wire, items: Wire, stacked: bool) -> Wire:
+    if not stacked:
+        return b("SequenceInsert", array, items)
+    return b.loop(b.size(items, 0), [array], lambda turn, array: [b("SequenceInsert", array, b.take(items, turn))])[0]

@@ -14,6 +14,10 @@ from sdjax.serde.onnx.wires import Extent, Wire
 
 rule("identity", "stop_gradient")(lambda b, x: x)
 rule("check_numerics")(lambda b, x, message: x)
+rule("assert_all")(lambda b, condition, message: condition)
+rule("require_true")(lambda b, condition, message: ~b.any(~condition))
+rule("non_negative")(lambda b, indices: indices)
+rule("ensure_shape")(lambda b, x, shape: x)
 rule("switch")(lambda b, x, predicate, when: x)
 rule("cast")(lambda b, x, dtype: x.to(dtype))
 rule("cast_like")(lambda b, x, like: x.to(like.dtype))
