@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from sdjax.ir.dtypes import FLOAT32, is_float
+from sdjax.ir.dtypes import is_float
 from sdjax.ir.errors import ArgumentError
-from sdjax.ops.context import index_dtype, xp
+from sdjax.ops.context import index_dtype, widened, xp
 from sdjax.ops.families.bit_packing import bit_fields
 from sdjax.ops.families.indexing import gather
-from sdjax.ops.families.quantization import dequantize_linear
+from sdjax.ops.families.quantization import dequantize_linear, spread
 from sdjax.ops.geometry import need_rank, need_sizes, one_axis
 from sdjax.ops.problems import Problem, dtype_problem, shape_problem
 from sdjax.ops.registry import op
@@ -54,12 +54,14 @@ def dequantize_blocks(
         zero_points = xp.full((rows, blocks), 1 << (bits - 1), np.uint8)
     elif not is_float(zero_points.dtype):
         zero_points = bit_fields(_laid_out(zero_points, rows, -(-blocks * bits // 8)), bits)[:, :blocks]
-    scale, zero = (_laid_out(each, rows, blocks).astype(FLOAT32) for each in (scales, zero_points))
+    scale, zero = (_laid_out(each, rows, blocks).astype(widened(scales).dtype) for each in (scales, zero_points))
     if block_of_column is None:
-        matrix = ((codes.astype(FLOAT32) - zero[..., None]) * scale[..., None]).reshape(rows, blocks * block_size)
+        matrix = ((codes.astype(scale.dtype) - zero[..., None]) * scale[..., None]).reshape(rows, blocks * block_size)
         return matrix[:, :columns].astype(scales.dtype)
     scale, zero = (gather(each, block_of_column.ravel()[:columns], 1) for each in (scale, zero))
-    return ((codes.reshape(rows, blocks * block_size)[:, :columns].astype(FLOAT32) - zero) * scale).astype(scales.dtype)
+    return ((codes.reshape(rows, blocks * block_size)[:, :columns].astype(scale.dtype) - zero) * scale).astype(
+        scales.dtype
+    )
 
 
 @op()
@@ -114,9 +116,11 @@ def dequantize_levels(packed: Other, scales: Float, levels: tuple[float, ...], s
     need_sizes(shape)
     count = int(np.prod(shape))
     pairs = _laid_out(packed, (count + 1) // 2, 1)
-    values = looked_up(np.array(levels, FLOAT32), bit_fields(pairs, 4)[:, ::-1].ravel()[:count])
-    return dequantize_linear(values, scales.ravel(), axis=0, block_size=block_size).reshape(shape)
+    factors = widened(scales).ravel()
+    values = looked_up(np.array(levels, factors.dtype), bit_fields(pairs, 4)[:, ::-1].ravel()[:count])
+    return (values * spread(factors, values, 0, block_size)).reshape(shape).astype(scales.dtype)
 
 
 def looked_up(table: np.ndarray, codes: Array) -> Array:
+    """The entries of a small table that covers every code."""
     return xp.take(xp.asarray(table), codes.astype(np.int32), mode="clip")

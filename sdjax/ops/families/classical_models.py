@@ -15,7 +15,6 @@ from sdjax.ops.families.distances import norm1, norm2
 from sdjax.ops.families.framing import as_rows, pad_axes
 from sdjax.ops.families.reductions import reduce_max
 from sdjax.ops.geometry import need_rank, need_shape, need_sizes
-from sdjax.ops.problems import shape_problem
 from sdjax.ops.registry import op
 from sdjax.ops.signature import Array, Float, Index, Ints, Ordered, Real
 
@@ -99,14 +98,12 @@ def kernel_matrix(
     return xp.tanh(gamma * products + coef0) if kernel == "sigmoid" else products
 
 
-def _pairs(scores: Array) -> tuple[int, np.ndarray, np.ndarray]:
-    """How many classes there are if the columns are their pairs (0, 1), (0, 2), ..., and the members of each."""
+def _pairs(scores: Array, classes: int) -> tuple[np.ndarray, np.ndarray]:
+    """The two classes of each column of `scores`: (0, 1), (0, 2), and so on."""
     need_rank(scores, 2, 2)
-    classes = (1 + math.isqrt(1 + 8 * scores.shape[1])) // 2
-    if classes * (classes - 1) // 2 != scores.shape[1]:
-        raise shape_problem(f"needs a column for each pair of classes, but {{}} has {scores.shape[1]}", scores)
+    need_shape(scores, (len(scores), math.comb(classes, 2)), f"a column for each pair of {classes} classes")
     first, second = np.triu_indices(classes, 1)
-    return classes, first.astype(np.int32), second.astype(np.int32)
+    return first.astype(np.int32), second.astype(np.int32)
 
 
 @op()
@@ -129,21 +126,21 @@ def pairwise_decisions(kernels: Float, coefficients: Float, intercepts: Float, c
 
 
 @op()
-def pairwise_votes(decisions: Float) -> Array:
+def pairwise_votes(decisions: Float, classes: int) -> Array:
     """How many of its pairs each class wins, as int32 [rows, classes]."""
-    classes, first, second = _pairs(decisions)
+    first, second = _pairs(decisions, classes)
     winners = xp.where(decisions > 0, first, second)
     rows = xp.arange(len(decisions), dtype=np.int32)[:, None]
     return xp.zeros((len(decisions), classes), np.int32).at[rows, winners].add(1, mode="promise_in_bounds")
 
 
 @op()
-def pairwise_probabilities(decisions: Float, slopes: Float, offsets: Float) -> Array:
+def pairwise_probabilities(decisions: Float, slopes: Float, offsets: Float, classes: int) -> Array:
     """The probabilities [rows, classes] that best fit those of the pairs, sigmoid(-slope * decision - offset).
 
     This is the second method of Wu, Lin and Weng (2004), stopped as early as libsvm stops it.
     """
-    classes, first, second = _pairs(decisions)
+    first, second = _pairs(decisions, classes)
     for each in (slopes, offsets):
         need_shape(each, decisions.shape[1:], "a slope and an offset for each pair of classes")
     odds = xp.clip(

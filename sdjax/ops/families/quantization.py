@@ -11,7 +11,7 @@ from jax import lax
 
 from sdjax.ir.dtypes import FLOAT32, NARROW, DType, is_float
 from sdjax.ir.errors import ArgumentError
-from sdjax.ops.context import xp
+from sdjax.ops.context import widened, xp
 from sdjax.ops.families.arithmetic import true_divide
 from sdjax.ops.families.convolutions_nd import SidedPadding, add_channel_bias, need_filters, need_fit, window_on
 from sdjax.ops.families.framing import lone
@@ -102,10 +102,10 @@ def dequantize_linear(
 
 @op(results=3)
 def quantize_dynamically(x: Float) -> tuple[Array, Array, Array]:
-    """x as uint8 codes that span its range and 0, their float32 scale, and their zero point. Zeros get the scale 1."""
-    x = lax.stop_gradient(x).astype(FLOAT32)
+    """x as uint8 codes that span its range and 0, their scale, and their zero point. Zeros get the scale 1."""
+    x = widened(lax.stop_gradient(x))
     low, high = x.min(initial=0), x.max(initial=0)
-    scale = xp.where(high == low, 1, true_divide(high - low, xp.full((), 255, FLOAT32)))
+    scale = xp.where(high == low, 1, true_divide(high - low, xp.full((), 255, x.dtype)))
     zero_point = _codes(-true_divide(low, scale), None, _UINT8)
     return quantize_linear(x, scale, zero_point), scale, zero_point
 
@@ -198,9 +198,9 @@ def integer_conv(
 @op()
 def rescale_sums(
     sums: Other,
-    x_scale: Other,
-    y_scale: Other,
-    scale: Other | None = None,
+    x_scale: Float,
+    y_scale: Float,
+    scale: Float | None = None,
     zero_point: Other | None = None,
     *,
     axis: int = -1,
@@ -211,9 +211,9 @@ def rescale_sums(
     `x_scale` may have an entry for each row, and `y_scale` for each slice along `axis`.
     """
     y_scale = spread(y_scale, sums, axis) if y_scale.ndim == 1 or y_scale.size == 1 else y_scale
-    factor = alpha * _per_row(x_scale).astype(FLOAT32) * y_scale.astype(FLOAT32)
+    factor = alpha * widened(_per_row(x_scale)) * widened(y_scale)
     stretches_to(factor, sums)
     if scale is None:
-        return (sums.astype(FLOAT32) * factor).astype(x_scale.dtype)
-    steps = sums.astype(FLOAT32) * true_divide(factor, _per_row(scale).astype(FLOAT32))
+        return (sums.astype(factor.dtype) * factor).astype(x_scale.dtype)
+    steps = sums.astype(factor.dtype) * true_divide(factor, widened(_per_row(scale)))
     return _codes(steps, None, _UINT8) if zero_point is None else _codes(steps, _per_row(zero_point), zero_point.dtype)

@@ -11,7 +11,7 @@ from sdjax.ops.signature import Array, Float, Index, Other
 
 @op()
 def dequantize_gates(codes: Other, scales: Float, zero_points: Other) -> Array:
-    """Codes [directions, in, gates] as weights [directions, gates, in]. Scales are [directions] or [directions, gates]."""
+    """Codes [directions, in, gates] as weights [directions, gates, in]. Each direction or gate has a scale."""
     need_rank(codes, 3, 3)
     need_rank(scales, 1, 2)
     need_shape(scales, (len(codes), codes.shape[2])[: scales.ndim], "a scale for each direction, or each of its gates")

@@ -14,6 +14,8 @@ from sdjax.ops.problems import Problem, shape_problem
 from sdjax.ops.registry import op
 from sdjax.ops.signature import Array, Float, Static
 
+_SHORT_FRAME = 64
+
 
 def _joined(x: Array) -> Array:
     need_rank(x, 2)
@@ -78,6 +80,9 @@ def stft_of_parts(
     starts = step * xp.arange((x.shape[1] - length) // step + 1, dtype=np.int32)
     layout = lax.GatherDimensionNumbers(offset_dims=(0, 2), collapsed_slice_dims=(), start_index_map=(1,))
     frames = lax.gather(signal, starts[:, None], layout, (len(x), length), mode="promise_in_bounds")
+    if length <= _SHORT_FRAME and frames.dtype == FLOAT32:
+        # Vocoders take atan(imag / real) of such frames. Float32 would round a flat one's faint bins to 0 / 0.
+        frames = frames.astype(available(FLOAT64))
     return _spectrum(frames if window is None else frames * window.astype(frames.dtype), None, 2, onesided, x.dtype)
 
 

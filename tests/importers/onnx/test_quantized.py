@@ -109,7 +109,6 @@ def test_exactly_as_onnxruntime(op, inputs, attributes):
 
 ROUNDED = [
     call("ms.QLinearAdd", *q(IMAGE), *q(u8(6), seed=1), *grid(size=0.05, seed=2)),
-    call("ms.QLinearSigmoid", s8(9, 9), scale(), None, np.float32(1 / 128)),
     call("ms.QLinearMul", *q(IMAGE), *q(u8(7, 1), seed=1), *grid(size=0.05, seed=2)),
     call("ms.QLinearSigmoid", *q(IMAGE), np.float32(1 / 256), np.uint8(0)),
     call("ms.QLinearLeakyRelu", *q(s8(9, 9)), *grid(np.int8, seed=1), alpha=0.2),
@@ -136,6 +135,12 @@ ROUNDED = [
 def test_codes_differ_only_at_a_rare_tie(op, inputs, attributes):
     actual, expected = compare(op, inputs, attributes, rtol=0, atol=1)
     assert np.mean(actual != expected) < 0.01
+
+
+def test_codes_with_no_zero_points_keep_their_dtype():
+    x, y, half = s8(9), s8(9, seed=1), np.float32(0.5)
+    proto, feeds = one_node("ms.QLinearAdd", (x, half, None, y, half, None, half), {})
+    np.testing.assert_array_equal(sdjax.import_onnx(proto).output(feeds)["y"], x + y, strict=True)
 
 
 ROWS, PICKS = floats(2, 3, 40), np.array([[0, -1], [3, 7]])

@@ -25,6 +25,7 @@ from sklearn import (
     tree,
 )
 from sklearn.base import clone
+from sklearn.feature_extraction import text
 
 import sdjax
 from tests.importers.onnx.making import run_in_onnxruntime
@@ -34,6 +35,7 @@ with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="igno
         if not hasattr(linear_model, name):  # scikit-learn 1.10 dropped them, and skl2onnx 1.20 imports them
             patch.setattr(linear_model, name, type(name, (), {}), raising=False)
     from skl2onnx import to_onnx
+    from skl2onnx.common.data_types import StringTensorType
 
 RNG = np.random.default_rng(0)
 X, NEW = (RNG.normal(size=(rows, 5)).astype(np.float32) for rows in (120, 37))
@@ -230,3 +232,17 @@ def test_zipmap_gives_a_dict_for_each_row(target):
     labels, maps = sdjax.import_onnx(proto).output({"X": NEW}).values()
     assert labels.tolist() == fitted.predict(NEW).tolist()
     assert maps == [pytest.approx(row, abs=1e-5) for row in run_in_onnxruntime(proto, {"X": NEW})[1]]
+
+
+def test_a_pipeline_from_text_to_labels(tmp_path):
+    texts = np.array(["The cat sat down", "a dog barks at the cat", "Stocks fell, again", "the bank cut rates"], object)
+    steps = pipeline.make_pipeline(text.TfidfVectorizer(ngram_range=(1, 2)), linear_model.LogisticRegression())
+    fitted = steps.fit(texts, ["pets", "pets", "money", "money"])
+    options = {id(fitted[0]): {"locale": "C.UTF-8"}, id(fitted[1]): {"zipmap": False}}
+    proto = to_onnx(fitted, initial_types=[("X", StringTensorType([None]))], options=options)
+    new = np.array(["THE CAT barks", "rates fell again at the bank", "?"], object)
+    labels, scores = checked(proto, {"X": new})
+    assert labels.tolist() == fitted.predict(new).tolist()
+    np.testing.assert_allclose(scores, fitted.predict_proba(new), atol=1e-5)
+    sdjax.import_onnx(proto).save(tmp_path / "model.sdjax")
+    np.testing.assert_array_equal(sdjax.load(tmp_path / "model.sdjax").output({"X": new})["probabilities"], scores)

@@ -280,7 +280,7 @@ def test_an_index_out_of_range_raises_or_gives_nan(op, fed):
     assert np.isnan(jax.jit(fn)(params, fed)["y"]).any()
 
 
-@pytest.mark.parametrize("to", [17, 18, 19, 20, 23], ids="e4m3fn e4m3fnuz e5m2 e5m2fnuz e2m1".split())
+@pytest.mark.parametrize("to", [17, 18, 19, 20, 23], ids=["e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e2m1"])
 @pytest.mark.parametrize("saturate", [0, 1])
 def test_every_half_float_is_cast_as_by_onnxs_reference(to, saturate):
     x = np.arange(2**16, dtype=np.uint16).view(np.float16)
@@ -338,3 +338,20 @@ def test_optimisers_after_their_first_step(op, states, attributes):
     proto = model([node(op, " ".join(feeds), outputs, domain=domain, **attributes)], feeds, outputs, domains=[domain])
     expected = [x.astype(np.float32) for x in ReferenceEvaluator(proto).run(None, feeds)]
     assert_same(sdjax.import_onnx(proto).output(feeds).values(), expected)
+
+
+@pytest.mark.parametrize(("inputs", "at"), [("a b c", (2, 3, 5)), ("b b a", (3, 3, 2))])
+def test_gradient_at_the_named_tensors_or_at_others(inputs, at):
+    domain, feeds = (
+        "ai.onnx.preview.training",
+        {name: np.array(x, np.float32) for name, x in zip("abc", (2, 3, 5), strict=True)},
+    )
+    nodes = [
+        node("Mul", "a a", "aa"),
+        node("Mul", "aa b", "aab"),
+        node("Mul", "aab c", "loss"),
+        node("Gradient", inputs, "da db", domain=domain, xs=["a", "b"], zs=["c"], y="loss"),
+    ]
+    a, b, c = at
+    results = sdjax.import_onnx(model(nodes, feeds, "da db", domains=[domain])).output(feeds)
+    assert results == {"da": 2 * a * b * c, "db": a * a * c}

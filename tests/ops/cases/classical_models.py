@@ -67,7 +67,7 @@ CASES = [
         0.3,
     ),
     case("kernel_matrix", lambda x, v: (0.5 * x @ v.T + 1) ** 3, floats(4, 3), floats(5, 3), "poly", 0.5, 1, 3),
-    case("pairwise_decisions", decisions, floats(4, 5), floats(2, 5), floats(3), (2, 1, 2)).but(open_sizes=False),
-    case("pairwise_votes", lambda x: np.int32([[2, 1, 0], [1, 1, 1]]), array([[1, 1, 1], [0, 1, -1]])),
-    case("pairwise_probabilities", coupled, floats(4, 3), -positive(3), floats(3)),
+    case("pairwise_decisions", decisions, floats(4, 5), floats(2, 5), floats(3), (2, 1, 2)),
+    case("pairwise_votes", lambda x: np.int32([[2, 1, 0], [1, 1, 1]]), array([[1, 1, 1], [0, 1, -1]]), 3),
+    case("pairwise_probabilities", coupled, floats(4, 3), -positive(3), floats(3), 3),
 ]

@@ -52,9 +52,7 @@ CASES = [
         u8(2, 2),
         block_size=2,
     ),
-    case("quantize_dynamically", dynamic, floats(3, 4)).but(
-        half=False, gradient=False, result_dtype=[None, "f4", None]
-    ),
+    case("quantize_dynamically", dynamic, floats(3, 4)).but(half=False, gradient=False),
     case(
         "integer_matmul",
         lambda x, y, a, b: (x.astype("i4") - a[:, None]) @ (y.astype("i4") - b),

@@ -142,7 +142,7 @@ def svm_classifier(
     kernels = _kernels(b, x, support_vectors, count, kernel_type, kernel_params)
     decisions = b("pairwise_decisions", kernels, floats(b, coefficients, -1, count), floats(b, rho), vectors_per_class)
     if prob_a:
-        scores = b("pairwise_probabilities", decisions, floats(b, prob_a), floats(b, prob_b))
+        scores = b("pairwise_probabilities", decisions, floats(b, prob_a), floats(b, prob_b), len(labels))
     else:
         scores = two_sided(b, decisions) if len(labels) == 2 else decisions
-    return winner(b, b("pairwise_votes", decisions), labels), transformed(b, scores, post_transform)
+    return winner(b, b("pairwise_votes", decisions, len(labels)), labels), transformed(b, scores, post_transform)

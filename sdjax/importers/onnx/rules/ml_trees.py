@@ -68,6 +68,7 @@ def _scores(b: NodeBuilder, x: Value, forest: _Forest, width: int, aggregate: st
     _need_within(forest.nodes[:, 0], 0, 2**31, "feature")
     _need_no_cycle(forest.nodes[:, 2:])
     combine, neutral = {"MIN": (np.minimum, np.inf), "MAX": (np.maximum, -np.inf)}.get(aggregate, (np.add, 0))
+    b.allocate(forest.leaf_count * width * weights.itemsize)
     table = np.full((forest.leaf_count, width), neutral, weights.dtype)
     combine.at(table, (leaves, targets), weights)
     nodes, roots = (b.constant(each.astype(np.int32)) for each in (forest.nodes, forest.roots))

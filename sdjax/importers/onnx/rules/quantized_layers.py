@@ -1,4 +1,4 @@
-"""ONNX Runtime's quantised attention, embeddings and LSTM: the float layers, on the numbers that the codes stand for."""
+"""ONNX Runtime's quantised attention, embeddings and LSTM: the float layers, on what the codes stand for."""
 
 from collections.abc import Sequence
 

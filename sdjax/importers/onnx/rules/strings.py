@@ -96,6 +96,7 @@ def tf_idf_vectorizer(
     if mode == "TF" or not weights:
         return counts
     # The text gives weight i to n-gram i. Converters and runtimes give it to column i.
+    b.allocate(4 * max(ngram_indexes))
     factors = np.ones(max(ngram_indexes) + 1, np.float32)
     factors[: len(weights)] = weights[: len(factors)]
     return b("mul", counts, b.constant(factors))

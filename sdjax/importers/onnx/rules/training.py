@@ -1,11 +1,34 @@
-"""The optimisers of ai.onnx.preview.training. Each takes its tensors, then their gradients, then each kind of state."""
+"""ai.onnx.preview.training. An optimiser takes its tensors, then their gradients, then each kind of state."""
 
 from collections.abc import Callable, Sequence
 
 from sdjax.importers.onnx.registry import NodeBuilder, rule
-from sdjax.ir.graph import Value
+from sdjax.ir.copying import copy_into, reachable
+from sdjax.ir.graph import GRADIENT, Value
+from sdjax.ops.regions import structural
 
 TRAINING = "ai.onnx.preview.training"
+
+
+def _replayed(b: NodeBuilder, result: Value, replaced: dict[Value, Value]) -> Value:
+    """`result`, computed again from other values."""
+    needed = reachable([result])
+    copies = {value: value for value in needed if value.node is None and not value.stands_for} | replaced
+    graph = b.builder.graph
+    copy_into(graph, graph, needed, copies, lambda _: b.builder.name(None, "replayed"), b.builder.body)
+    return copies[result]
+
+
+@rule("Gradient", 1, TRAINING)
+def gradient(b: NodeBuilder, *inputs: Value, xs: Sequence[str], y: str, zs: Sequence[str] = ()) -> Sequence[Value]:
+    """The inputs are the values for the tensors that `xs` and `zs` name, and need not be those tensors."""
+    named, target = [b.named(name) for name in (*xs, *zs)], b.named(y)
+    if len(inputs) != len(named):
+        raise ValueError(f"it has {len(inputs)} inputs for the {len(named)} tensors of its xs and zs")
+    if named != list(inputs):
+        inputs = tuple(b("identity", x) for x in inputs)  # one tensor may be given for two, which must stay apart
+        target = _replayed(b, target, dict(zip(named, inputs, strict=True)))
+    return structural(b.builder, GRADIENT, {"of": [target], "wrt": inputs[: len(xs)]}, {}, len(xs), b.origin)
 
 
 def _each(inputs: Sequence[Value], kinds: int, step: Callable[..., Sequence[Value]]) -> Sequence[Value]:
