@@ -9,10 +9,12 @@ from sdjax.api.loading import load
 from sdjax.api.onnx_loading import import_onnx
 from sdjax.api.overrides import register_importer
 from sdjax.api.samediff import SameDiff
+from sdjax.api.samediff_loading import import_samediff
 from sdjax.api.samediff_loss import SameDiffLoss
 from sdjax.api.subscript import SDIndex
 from sdjax.api.surgery import SubGraph
 from sdjax.api.tensor_array import TensorArray
+from sdjax.api.tensorflow_loading import import_tensorflow
 from sdjax.api.validation import (
     GradientCheck,
     GradientFailure,
@@ -22,6 +24,8 @@ from sdjax.api.validation import (
     validate,
 )
 from sdjax.api.variable import SDVariable
+from sdjax.api.verify import TensorComparison, Verification, verify
+from sdjax.api.weights import Weight
 from sdjax.importers.foreign import ImportedNode
 from sdjax.importers.limits import Limits
 from sdjax.ir.errors import (
@@ -101,16 +105,21 @@ __all__ = [
     "SubGraph",
     "SubGraphPredicate",
     "TensorArray",
+    "TensorComparison",
     "TestCase",
     "TrainingConfig",
     "UnsupportedError",
     "VariableType",
+    "Verification",
+    "Weight",
     "WeightsFormat",
     "check_activation_gradients",
     "check_gradients",
     "custom_op",
     "evaluation",
     "import_onnx",
+    "import_samediff",
+    "import_tensorflow",
     "importers",
     "listeners",
     "load",
@@ -118,4 +127,5 @@ __all__ = [
     "register_importer",
     "train",
     "validate",
+    "verify",
 ]

@@ -7,8 +7,12 @@ from typing import Any
 from sdjax.api.native_loading import is_native, load_native
 from sdjax.api.onnx_loading import import_onnx
 from sdjax.api.samediff import SameDiff
+from sdjax.api.samediff_loading import import_samediff
 from sdjax.api.saving import call_with
-from sdjax.importers.source import read_source, require_onnx
+from sdjax.api.tensorflow_loading import import_tensorflow
+from sdjax.importers.samediff.sniffing import is_samediff
+from sdjax.importers.source import folder_of, read_source, require_model
+from sdjax.importers.tensorflow.sniffing import is_tensorflow
 from sdjax.ir.errors import ArgumentError
 
 
@@ -18,25 +22,40 @@ def load(
     """Read a model, telling its format by its content: native, ONNX, TensorFlow or Java SameDiff.
 
     Args:
-        path: A path, bytes, or a file opened in binary mode.
+        path: The path of a file or of a SavedModel's folder, bytes, a file opened in binary mode, or a parsed proto.
         outputs: Read only what these tensors need, and make them the graph's outputs.
         signature: The signature of a TensorFlow SavedModel.
         options: As for `import_onnx`, `import_tensorflow` and `import_samediff`. Besides `limits` and the arguments
             of `SameDiff`, the native format takes `load_updater_state`, `memory_map`, and `updater`, for a config
             whose optax chain must be given again.
     """
-    options["outputs"] = outputs
-    native = _native_source(path)
-    if native is None:
-        source = read_source(path)
-        native = (source.data, source.label) if is_native(source.data[:8]) else None
-    if signature is not None:
-        raise ArgumentError("signature= is for TensorFlow SavedModels, and this is none.")
-    if native is not None:
-        return call_with(load_native, "a native file", *native, **options)
-    require_onnx(source)
-    options.pop("load_updater_state", None)
-    return call_with(import_onnx, "an ONNX model", source, **options)
+    reader, what, *arguments = _reader_for(path)
+    if signature is not None and reader is not import_tensorflow:
+        raise ArgumentError(f"signature= is for TensorFlow SavedModels, but this is {what}.")
+    if reader in (import_onnx, import_tensorflow):
+        options.pop("load_updater_state", None)  # they have none
+    options |= {} if signature is None else {"signature": signature}
+    return call_with(reader, what, *arguments, outputs=outputs, **options)
+
+
+def _reader_for(path: Any) -> tuple[Any, ...]:
+    """The function that reads a model, what to call the model, and the function's first arguments."""
+    message = getattr(getattr(path, "DESCRIPTOR", None), "name", None)
+    if message == "ModelProto":
+        return import_onnx, "an ONNX model", path
+    if message is not None or folder_of(path) is not None:
+        return import_tensorflow, "a TensorFlow model", path
+    if (native := _native_source(path)) is not None:
+        return load_native, "a native file", *native
+    source = read_source(path)
+    if is_native(source.data[:8]):  # from a pipe
+        return load_native, "a native file", source.data, source.label
+    if is_samediff(source.data):
+        return import_samediff, "a Java SameDiff file", source
+    require_model(source)
+    if is_tensorflow(source.data):
+        return import_tensorflow, "a TensorFlow model", source
+    return import_onnx, "an ONNX model", source
 
 
 def _native_source(given: Any) -> tuple[Any, str] | None:

@@ -201,7 +201,7 @@ class Running(Editing):
         elif not isinstance(cotangents, Mapping) or not cotangents or any(c is None for c in cotangents.values()):
             raise ArgumentError("cotangents must be a dict that gives an array for each of one or more tensors.")
         else:
-            targets = {self._result(name): cotangent for name, cotangent in cotangents.items()}
+            targets = {self._usable(name): cotangent for name, cotangent in cotangents.items()}
         fed, config = self._fed(feeds), self._training_config
         audience = self._audience([self._own_listeners(), read_listeners(listeners)], Operation.TRAINING)
         with audience.running():
@@ -333,12 +333,7 @@ class Running(Editing):
         return {value.name: value for value in values}
 
     def _by_name(self, names: Any) -> dict[str, Value]:
-        return {self._name_of(name): self._result(name) for name in flatten_names(names)}
-
-    def _result(self, name: Name) -> Value:
-        if (value := self._usable(name)).type.is_list:
-            raise GraphError(f"{value.name!r} is a tensor array. Ask for its stack(), or for one element.")
-        return value
+        return {self._name_of(name): self._usable(name) for name in flatten_names(names)}
 
     def _floats(self, names: Any, use: str) -> list[Value]:
         values = list(dict.fromkeys(self._by_name(names).values()))

@@ -42,6 +42,7 @@ from sdjax.ops.builder import Builder, is_untyped
 from sdjax.ops.inference import check
 from sdjax.ops.registry import CUSTOM
 from sdjax.passes.paths import select
+from sdjax.passes.weights import find_weights
 
 Name: TypeAlias = str | SDVariable
 ShapeLike: TypeAlias = int | Iterable[int | None]
@@ -170,7 +171,12 @@ class Tensors(SDBaseOps):
         return [value.name for value in self._graph.of_kind(VariableType.PLACEHOLDER)]
 
     def convert_to_variables(self, *names: Name | Sequence[Name]) -> None:
-        """Make constants trainable. A glob pattern takes the float tensors among its matches."""
+        """Make constants trainable. A glob pattern takes the float tensors among its matches.
+
+        With no names, it takes those that the graph uses as weights: not masks, scalars or statistics.
+        """
+        if not names:
+            names = ([v.name for v in find_weights(self._graph, self._graph.of_kind(VariableType.CONSTANT))],)
         self._convert(names, VariableType.VARIABLE)
 
     def convert_to_constants(self, *names: Name | Sequence[Name]) -> None:

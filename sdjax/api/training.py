@@ -70,7 +70,8 @@ class Training(Running):
             local_batches: On a mesh of several processes, each gives its own part of a batch, and not the whole.
         """
         config = self._config()
-        epochs, frequency = count(epochs, "epochs"), count(validation_frequency, "validation_frequency")
+        epochs = count(epochs, "epochs", least=0 if config.epoch_count else 1)  # a resumed run may have none left
+        frequency = count(validation_frequency, "validation_frequency")
         if seed is not None and not shuffle:
             raise ArgumentError("seed= is for shuffle=True. The graph's own seed decides its random ops.")
         order = (self.seed if seed is None else count(seed, "seed", least=0)) if flag(shuffle, "shuffle") else None
