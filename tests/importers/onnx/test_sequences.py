@@ -84,7 +84,7 @@ def test_string_labels_and_maps_after_the_device(compilations):
     compilations.clear()
     assert sd.output({"x": -X})["label"].tolist() == ["é", "a"] and not compilations
     with pytest.raises(sdjax.DTypeError, match="no gradient"):
-        sd.calculate_gradients({"x": X}, "w", cotangents={"label": None})
+        sd.calculate_gradients({"x": X}, "w", cotangents={"label": [1, 1]})
     fn, params = sd.as_function("label")
     assert fn(params, {"x": -X})["label"].tolist() == ["é", "a"]
     with pytest.raises(sdjax.FeedError, match="on the host"):
