@@ -1,5 +1,6 @@
 """From a TensorFlow model to a graph: choosing its inputs and outputs, and keeping what they need."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -26,6 +27,7 @@ from sdjax.ir.errors import (
 from sdjax.ir.graph import Graph, Value, VariableType
 
 _DEFAULT_SIGNATURE = "serving_default"
+_LEFTOVER = re.compile(r"unused_control_flow_input(_\d+)?$")  # the placeholders that freezing leaves behind
 _Keys = dict[str, Ref]
 
 
@@ -157,7 +159,7 @@ class _Import:
         found = {
             tensor_name((name, position)): (value, tensors.states[name])
             for name in self.nodes
-            if name not in used
+            if name not in used and not _LEFTOVER.search(name)
             for position, value in enumerate(tensors.results.get(name, ()))
             if isinstance(value, Value) and not value.type.is_list and value not in self.model.skipped
         }
@@ -191,7 +193,11 @@ class _Import:
         """What stays in the graph although no output needs it."""
         extras = [*self.model.cut.values(), *(inputs.values() if whole else ())]
         if self.frozen and not (self.model.hooks.cuts or self.model.hooks.overrides or self.model.hooks.skips):
-            values = (each for results in tensors.results.values() for each in results if isinstance(each, Value))
+            broken = set(self.model.stand_ins)
+            for node in self.graph.nodes:
+                broken.update(() if broken.isdisjoint(node.reads()) else node.outputs)
+            kept = (results for name, results in tensors.results.items() if not _LEFTOVER.search(name))
+            values = (each for results in kept for each in results if isinstance(each, Value) and each not in broken)
             extras += (each for each in values if (each.stored or not named) and plain(each).type.dtype != STRING)
         return extras
 

@@ -131,7 +131,7 @@ class Scope:
                     return self._stand_ins(node, inputs, None)
                 fault = Fault(f"the {op} node {name!r} is malformed: {str(error).splitlines()[0]}", name, True)
             results = self._stand_ins(node, inputs, fault)
-            if not self.counts[node.name]:  # it is there for its effect
+            if not self.counts[node.name] and op != "Placeholder":  # it is there for its effect
                 self.flow.check(results[0])
             return results
 
