@@ -33,17 +33,24 @@ class Knowledge:
             self._complete(group)
         return type_of(self._graph, value)
 
+    def learn(self, value: Value, theirs: TensorType) -> None:
+        """Take the dtype or the shape that sdjax's inference lacks."""
+        ours = type_of(self._graph, value)
+        self._graph.inferred[value] = ours._replace(
+            dtype=theirs.dtype if ours.dtype is None else ours.dtype,
+            shape=theirs.shape if ours.shape is None else ours.shape,
+        )
+
     def _complete(self, group: Group) -> None:
         found = {name: type_of(self._graph, value) for name, value in group.outputs.items()}
-        vague = {name: t for name, t in found.items() if (t.dtype is None or t.shape is None) and not t.is_list}
+        vague = [name for name, t in found.items() if (t.dtype is None or t.shape is None) and not t.is_list]
         others = self._by_onnx(group) if vague else {}
-        for name, ours in vague.items():
+        for name in vague:
             theirs = others.get(name, TensorType())
             if theirs.shape is None and not group.reshaped and name in self._declared:
                 declared = read_type(self._declared[name])  # whose sizes exporters often get wrong
                 theirs = declared._replace(shape=declared.shape and (None,) * len(declared.shape))
-            dtype = theirs.dtype if ours.dtype is None else ours.dtype
-            self._graph.inferred[group.outputs[name]] = ours._replace(dtype=dtype, shape=theirs.shape)
+            self.learn(group.outputs[name], theirs)
 
     def _by_onnx(self, group: Group) -> dict[str, TensorType]:
         node = group.node

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 import onnx
 
+from sdjax.ir.dtypes import is_float
 from sdjax.ir.errors import SdjaxError, UnsupportedError, printable
 from sdjax.ir.graph import STRUCTURAL, Graph, Node, Region, Value, VariableType, ancestors
+from sdjax.ir.types import TensorType
 from sdjax.ops import OPS
 from sdjax.ops.apply import apply
 from sdjax.ops.context import Context
@@ -122,7 +124,7 @@ class Walk:
         self.net.stem = node.outputs[0].name
         first = len(self.net.body.steps)
         try:
-            results = [self._as_result(*pair) for pair in zip(self._results(node), node.outputs, strict=True)]
+            results = [self._as_result(node, *pair) for pair in zip(self._results(node), node.outputs, strict=True)]
         except UnsupportedError as error:
             self._unsupported.setdefault(f"{node.op} {error}".strip(), []).append(node)
             results = [Wire(self.net, value.name) for value in node.outputs]  # so that the rest can be examined
@@ -132,11 +134,20 @@ class Walk:
                 wire.name = value.name
             self._wires.setdefault(value, wire)
 
-    def _as_result(self, wire: Wire, value: Value) -> Wire:
+    def _as_result(self, node: Node, wire: Wire, value: Value) -> Wire:
+        """A rule's result in the op's dtype. What ONNX has inferred of it then helps with the nodes that follow."""
         dtype = self.type_of(value).dtype
-        if dtype is None and wire.dtype is not None and value.node and value.node.op not in STRUCTURAL:
-            raise UnsupportedError("with a result whose dtype cannot be inferred")
-        return wire if dtype is None or wire.is_list else wire.to(dtype)
+        if wire.is_list or wire.dtype is None:
+            return wire
+        if dtype is None and node.op not in STRUCTURAL:
+            # Inference finds no sizes that suit some layers, whose results are floats like their operands.
+            floats = {each.dtype for each in map(self.type_of, node.inputs) if is_float(each.dtype)}
+            if len(floats) != 1 or not wire.is_float:
+                raise UnsupportedError("with a result whose dtype cannot be inferred")
+            (dtype,) = floats
+        wire = wire if dtype is None else wire.to(dtype)
+        self.type_of.learn(value, TensorType(wire.dtype, wire.shape))
+        return wire
 
     def _results(self, node: Node) -> Sequence[Wire]:
         if node.after and any(earlier.op == "assign_variable" for earlier in ancestors(node.after)):
