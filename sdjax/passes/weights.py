@@ -161,7 +161,7 @@ def _is_quantisation(use: _Use) -> bool:
     def quantised(node: Node) -> bool:
         source = node.inputs[0] if node.op == "cast" else None
         integers = source is not None and source.stored and not is_float(source.type.dtype)
-        return integers or "dynamic_quantiz" in node.op
+        return integers or node.op == "quantize_dynamically"
 
     return use.node.op == "mul" and any(map(quantised, use.others))
 

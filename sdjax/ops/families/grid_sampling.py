@@ -40,9 +40,9 @@ def _taps(position: Array, size: int, method: Method, border: Border, align_corn
         cells = jnp.concatenate([jnp.floor(position) + step for step in (-1, 0, 1, 2)], -1)
         weights = cubic_kernel(jnp.abs(cells - position), -0.75)
     if border == "reflection":
-        period = max(2 * (size - align_corners), 1)
+        period = max(2 * (size - int(align_corners)), 1)
         cells = jnp.mod(cells, period)
-        cells = jnp.where(cells < size, cells, period - cells - (not align_corners))
+        cells = jnp.where(cells < size, cells, period - cells - int(not align_corners))
     return (cells if border == "zeros" else jnp.clip(cells, 0, size - 1)).astype(np.int32), weights
 
 

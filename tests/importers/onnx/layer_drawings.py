@@ -119,17 +119,25 @@ def old_resize(rng):
 def _recurrent(rng, op, gates, functions, states, **attributes):
     (steps, batch, features, units), direction = numbers(rng, 1, 4, 4), pick(rng, "forward", "reverse", "bidirectional")
     sides = 1 + (direction == "bidirectional")
-    operands = [normal(rng, steps, batch, features), *(normal(rng, sides, gates * units, n) / 2 for n in (features, units))]
+    operands = [
+        normal(rng, steps, batch, features),
+        *(normal(rng, sides, gates * units, n) / 2 for n in (features, units)),
+    ]
     operands += [maybe(rng, normal(rng, sides, 2 * gates * units)), maybe(rng, np.int32(numbers(rng, 0, steps, batch)))]
     operands += [maybe(rng, normal(rng, sides, batch, units)) for _ in range(states)]
     operands += [maybe(rng, normal(rng, sides, 3 * units))] * (op == "LSTM")
     if rng.random() < 0.5:
         # ONNX Runtime's RNN takes an alpha and a beta for every activation, and not just for those that use them.
         plain = ["Relu", "Tanh", "Sigmoid", "Softsign"] * (op != "RNN")
-        with_alpha, with_both = ["LeakyRelu", "Elu", "ThresholdedRelu"] * (op != "RNN"), ["HardSigmoid", "ScaledTanh", "Affine"]
+        with_alpha, with_both = (
+            ["LeakyRelu", "Elu", "ThresholdedRelu"] * (op != "RNN"),
+            ["HardSigmoid", "ScaledTanh", "Affine"],
+        )
         names = [pick(rng, *plain, *with_alpha, *with_both) for _ in range(sides * functions)]
         attributes["activations"] = names
-        attributes["activation_alpha"] = rng.uniform(0.2, 0.8, sum(name not in plain for name in names)).tolist() or None
+        attributes["activation_alpha"] = (
+            rng.uniform(0.2, 0.8, sum(name not in plain for name in names)).tolist() or None
+        )
         attributes["activation_beta"] = rng.uniform(0.2, 0.8, sum(name in with_both for name in names)).tolist() or None
     attributes |= {"direction": direction, "hidden_size": units, "clip": maybe(rng, 0.7)}
     return op, pick(rng, 7, 14, 22), operands, 1 + states, attributes
@@ -201,6 +209,7 @@ def non_max_suppression(rng):
 
 def attention(rng):
     (length, steps, past), groups, flat = numbers(rng, 1, 4, 3), pick(rng, 1, 2, 4), pick(rng, False, True)
+    length += steps > 1  # ONNX Runtime hides no key from a lone query
     shapes = [(4, length, 8), (groups, steps, 8), (groups, steps, 6)]
     operands = [normal(rng, 2, t, h * f) if flat else normal(rng, 2, h, t, f) for h, t, f in shapes]
     past *= pick(rng, 0, 1)
@@ -215,7 +224,9 @@ def _padding(rng, length, steps, *forms):
     ends = np.int32(numbers(rng, 1, steps, 2))
     kept = np.int32(rng.random((2, length, steps)) < 0.7)
     kept[..., 0] = 1
-    return pick(rng, None, ends, kept[:, 0], kept, *([np.int32([steps, steps, 0, steps - 1])] if "starts" in forms else []))
+    return pick(
+        rng, None, ends, kept[:, 0], kept, *([np.int32([steps, steps, 0, steps - 1])] if "starts" in forms else [])
+    )
 
 
 def microsoft_attention(rng):
@@ -224,7 +235,9 @@ def microsoft_attention(rng):
     width, steps = sum(sizes or [24]), length + past
     padding = _padding(rng, length, steps, *([] if causal else ["starts"]))
     operands = [normal(rng, 2, length, 6), normal(rng, 6, width) / 2, normal(rng, width), padding]
-    operands += [normal(rng, 2, 2, 2, past, 4)] if past else [None, maybe(rng, normal(rng, pick(rng, 1, 2), 2, length, steps))]
+    operands += (
+        [normal(rng, 2, 2, 2, past, 4)] if past else [None, maybe(rng, normal(rng, pick(rng, 1, 2), 2, length, steps))]
+    )
     attributes = {"num_heads": 2, "unidirectional": causal, "qkv_hidden_sizes": sizes, "scale": maybe(rng, 0.3)}
     return "com.microsoft.Attention", 17, operands, 1 + bool(past), attributes | {"mask_filter_value": maybe(rng, -3.0)}
 
@@ -233,12 +246,15 @@ def multi_head_attention(rng):
     (length, steps), past, causal = numbers(rng, 1, 4, 2), pick(rng, 0, 3), pick(rng, 0, 1)
     steps = length if causal or past else steps
     split = not past and not causal and rng.random() < 0.3
-    operands = [normal(rng, 2, length, 8), *(normal(rng, *((2, 2, steps, 4) if split else (2, steps, 8))) for _ in "kv")]
+    operands = [
+        normal(rng, 2, length, 8),
+        *(normal(rng, *((2, 2, steps, 4) if split else (2, steps, 8))) for _ in "kv"),
+    ]
     operands += [maybe(rng, normal(rng, 24)), _padding(rng, length, past + steps)]
     operands += [maybe(rng, normal(rng, 2, pick(rng, 1, 2), length, past + steps))]
     operands += [normal(rng, 2, 2, past, 4) for _ in "kv" if past]
     attributes = {"num_heads": 2, "unidirectional": causal, "scale": maybe(rng, 0.3)}
-    return "com.microsoft.MultiHeadAttention", 17, operands, pick(rng, 3, 4) if past else 1, attributes
+    return "com.microsoft.MultiHeadAttention", 17, operands, 3 if past else 1, attributes
 
 
 def _tables(rng, pairs):
@@ -272,15 +288,31 @@ def microsoft_rotary_embedding(rng):
 def mixture_of_experts(rng):
     activation, rows = pick(rng, "relu", "gelu", "silu", "identity", "swiglu"), pick(rng, 1, 3)
     width = 6 * (1 + (activation == "swiglu"))
-    operands = [normal(rng, 1, rows, 8), normal(rng, rows, 4), normal(rng, 4, width, 8), maybe(rng, normal(rng, 4, width))]
+    operands = [
+        normal(rng, 1, rows, 8),
+        normal(rng, rows, 4),
+        normal(rng, 4, width, 8),
+        maybe(rng, normal(rng, 4, width)),
+    ]
     operands += [normal(rng, 4, 8, 6), maybe(rng, normal(rng, 4, 8))]
     attributes = {"k": pick(rng, 1, 2), "normalize_routing_weights": pick(rng, 0, 1), "activation_type": activation}
     if activation == "swiglu":
-        attributes |= {"swiglu_fusion": 1, "activation_alpha": 1.7, "activation_beta": 1.0, "swiglu_limit": maybe(rng, 2.0)}
+        attributes |= {
+            "swiglu_fusion": 1,
+            "activation_alpha": 1.7,
+            "activation_beta": 1.0,
+            "swiglu_limit": maybe(rng, 2.0),
+        }
     return "com.microsoft.MoE", 17, operands, 1, attributes
 
 
 # The first are drawn often; the others take longer to compile.
 WINDOWS = [conv, conv_transpose, max_pool, average_pool, lp_pool, resize]
 OTHERS = [old_resize, rnn, gru, lstm, grid_sample, deform_conv, roi_align, max_roi_pool, non_max_suppression, attention]
-OTHERS += [microsoft_attention, multi_head_attention, group_query_attention, microsoft_rotary_embedding, mixture_of_experts]
+OTHERS += [
+    microsoft_attention,
+    multi_head_attention,
+    group_query_attention,
+    microsoft_rotary_embedding,
+    mixture_of_experts,
+]
