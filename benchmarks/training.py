@@ -1,6 +1,8 @@
-"""An Adam step on an MLP: `fit` against a hand-written, jitted, donating optax loop on the same batches."""
+"""An Adam step on an MLP: `fit` with a `ScoreListener`, against a hand-written, jitted, donating optax loop."""
 
+import contextlib
 import functools
+import io
 import itertools
 
 import jax
@@ -10,7 +12,7 @@ import optax
 import sdjax
 from benchmarks.timing import race, report
 
-NETWORKS = [((64, 32, 10), 32, 200), ((784, 512, 256, 10), 128, 20)]  # layer sizes, batch size, steps
+NETWORKS = [((64, 32, 10), 32, 200), ((784, 512, 256, 10), 128, 50)]  # layer sizes, batch size, steps
 
 
 def build(sizes):
@@ -50,6 +52,11 @@ class ByHand:
         return np.mean([float(value) for value in losses])
 
 
+def fit(sd, batches):
+    with contextlib.redirect_stdout(io.StringIO()):
+        return sd.fit(batches, listeners=[sdjax.listeners.ScoreListener()]).losses[0]
+
+
 def main():
     rng = np.random.default_rng(0)
     for sizes, batch, steps in NETWORKS:
@@ -59,7 +66,7 @@ def main():
         ]
         sd = build(sizes)
         contestants = {
-            "sdjax": lambda sd=sd, batches=batches: sd.fit(batches).losses[0],
+            "sdjax": lambda sd=sd, batches=batches: fit(sd, batches),
             "hand-written optax": functools.partial(ByHand(sd.as_function()[1]).epoch, batches),
         }
         np.testing.assert_allclose(*(run() for run in contestants.values()), rtol=1e-3)
