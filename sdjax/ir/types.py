@@ -37,6 +37,11 @@ class TensorType(NamedTuple):
         return True
 
     @property
+    def is_empty_list(self) -> bool:
+        """Whether it is a sequence that starts with nothing, and so says nothing of its elements' shape."""
+        return self.is_list and self.shape == (0,)
+
+    @property
     def size(self) -> int | None:
         """The number of elements, if every size is known."""
         if self.shape is None:
@@ -73,11 +78,12 @@ def differ(first: Shape | None, second: Shape | None) -> bool:
 def either(first: TensorType, *others: TensorType) -> TensorType:
     """What is known of a value that has one of these types."""
     types = (first, *others)
-    shapes = [t.shape for t in types if t.shape is not None]
+    filled = [t for t in types if not t.is_empty_list] or types
+    shapes = [t.shape for t in filled if t.shape is not None]
     shape = None
-    if len(shapes) == len(types) and len({len(each) for each in shapes}) == 1:
+    if len(shapes) == len(filled) and len({len(each) for each in shapes}) == 1:
         shape = tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True))
-    dtype = next((t.dtype for t in types if t.dtype is not None), None)
+    dtype = next((t.dtype for t in (*filled, *types) if t.dtype is not None), None)
     is_list, optional = any(t.is_list for t in types), any(t.optional for t in types)
     return TensorType(dtype, shape, is_list=is_list, optional=optional, keys=first.keys)
 

@@ -57,7 +57,9 @@ class Plan:
     uncertain: frozenset[Value] = frozenset()  # what the host wants, but may have to ask the device for as it runs
     textual: bool = False  # whether it has strings or maps, and so must be driven from the host
     adaptive: bool = False  # whether tracing it may show that it must be
-    unstaged: Plan | None = None  # if it has stages: the same for the host to drive, which computes nothing twice
+    # If it has stages, plans for the host to drive, which compute nothing twice: for its outputs, and for theirs.
+    unstaged: Plan | None = None
+    measuring: Plan | None = None
 
 
 def make_plan(graph: Graph, outputs: Sequence[Value], overridden: frozenset[Value] = frozenset()) -> Plan:
@@ -74,7 +76,9 @@ def make_plan(graph: Graph, outputs: Sequence[Value], overridden: frozenset[Valu
     if not plan.stages:
         return plan
     analysis.late = {value for node in analysis.nodes for value in (*node.reads(), *node.outputs)} - analysis.foldable
-    return replace(plan, unstaged=analysis.stage(graph, outputs))
+    measured = [value for stage in plan.stages for value in stage.outputs]
+    measuring = analysis.stage(graph, measured) if len(plan.stages) > 1 else None
+    return replace(plan, unstaged=analysis.stage(graph, outputs), measuring=measuring)
 
 
 class _Analysis:

@@ -4,6 +4,7 @@ import functools
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -184,6 +185,9 @@ class Runtime:
                 feeds[value] = jax.tree.map(functools.partial(self._reachable, value), array)
         if plan.random:
             feeds[KEY] = self.next_key() if key is None else key
+        if plan.measuring and not plan.measuring.differentiates_unbounded:
+            plan = replace(plan, stages=(plan.measuring,))
+            return specialise(plan, feeds, lambda stage, inputs: self._drive(stage, inputs, mode, commit=False))
         return specialise(plan, feeds, lambda stage, inputs: self.run(stage, inputs, mode, commit=False))
 
     def next_key(self) -> HostArray:

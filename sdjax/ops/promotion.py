@@ -48,7 +48,7 @@ def promote(markers: Sequence[Operand | None], operands: Sequence[Any]) -> list[
     shared = [position for position, marker in enumerate(markers) if marker and marker.shared]
     common = None
     if shared and (lead := markers[shared[0]]) and operands[shared[0]].dtype.kind != "O":
-        common = _common_dtype([operands[position] for position in shared], lead)
+        common = common_dtype([operands[position] for position in shared], lead)
     prepared = []
     for position, (marker, x) in enumerate(zip(markers, operands, strict=True)):
         if marker is None or marker.shape_only or x.dtype.kind == "O":  # strings were checked by the caller
@@ -75,7 +75,7 @@ def result_type(*dtypes: DType) -> DType:
     return result if result != half else FLOAT32 if half in dtypes else BFLOAT16
 
 
-def _common_dtype(operands: Sequence[Any], marker: Operand) -> DType:
+def common_dtype(operands: Sequence[Any], marker: Operand) -> DType:
     strong = [x.dtype for x in operands if not isinstance(x, Weak)]
     weak = [x for x in operands if isinstance(x, Weak)]
     if marker.kinds == "f":

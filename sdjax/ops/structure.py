@@ -9,7 +9,7 @@ from sdjax.ir.types import TensorType, either
 def parameter_type(source: TensorType, one_row: bool, varies: bool = False) -> TensorType:
     """The type of a loop variable that starts as `source`, or that takes its rows in turn."""
     shape = source.shape[1:] if one_row and source.shape is not None else source.shape
-    if varies and shape is not None:
+    if varies and shape is not None and not source.is_empty_list:
         shape = (None,) * len(shape)
     return source._replace(shape=shape, entries=None, weak=False)
 

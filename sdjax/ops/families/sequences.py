@@ -22,7 +22,7 @@ def _list_of(element: TensorType) -> TensorType:
 
 
 def _element(sequence: TensorType) -> TensorType:
-    return TensorType(sequence.dtype, None if sequence.shape is None else sequence.shape[1:])
+    return TensorType(sequence.dtype, None if sequence.shape is None or sequence.is_empty_list else sequence.shape[1:])
 
 
 def _length(sequence: Any) -> int:
@@ -46,7 +46,7 @@ def _place(position: int, length: int, *, end: bool = False) -> int:
     return position + length if position < 0 else position
 
 
-@op(host=True, strings=True, infer=lambda dtype: _list_of(TensorType(dtype)))
+@op(host=True, strings=True, infer=lambda dtype: TensorType(dtype, (0,), is_list=True))
 def sequence_empty(dtype: DType) -> TensorList:
     """A sequence with nothing in it."""
     return TensorList(dtype, items=())
@@ -58,7 +58,7 @@ def sequence_of(*items: Tensor) -> TensorList:
     return TensorList(items[0].dtype, items=items)
 
 
-@op(host=True, strings=True, infer=lambda sequence, x, **_: _list_of(either(_element(sequence), x)))
+@op(host=True, strings=True, infer=lambda sequence, x, **_: either(sequence, _list_of(x)))
 def sequence_insert(sequence: Listed, x: Other, position: Static[int | None] = None) -> TensorList:
     """The sequence with x before the element at `position`, or at the end."""
     items = _items(sequence)
