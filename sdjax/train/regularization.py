@@ -23,7 +23,7 @@ class Regularization(Described):
     before_updater: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        self._check("coefficient", scheduled)
+        self._check("coefficient", scheduled, "finite")
 
     def term(self, w: Any, learning_rate: Any = 1.0, iteration: Any = 0, epoch: Any = None) -> jax.Array:
         """What is added for the weight `w`, in its dtype."""
