@@ -1,0 +1,30 @@
+"""What the listeners that watch single ops share: which operations and batches they watch."""
+
+import numbers
+from typing import Any
+
+from sdjax.ir.errors import ArgumentError, count
+from sdjax.listeners.protocol import At, Listener, Model, Operation
+
+
+class OpWatcher(Listener):
+    """Watches at most `most` batches, counted across operations and calls. Later ones run at full speed."""
+
+    def __init__(self, operations: Any = None, most: int | None = None) -> None:
+        given = operations if isinstance(operations, list | tuple | set | frozenset) else [operations]
+        self.operations = frozenset(Operation if operations is None else map(Operation, given))
+        self._most = None if most is None else count(most, "max_iterations")
+        self._batches = 0
+
+    def is_active(self, operation: Operation) -> bool:
+        return operation in self.operations
+
+    def wants_arrays(self, sd: Model, at: At) -> bool:
+        self._batches += 1
+        return self._most is None or self._batches <= self._most
+
+
+def at_least_zero(value: Any, name: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) >= 0:
+        raise ArgumentError(f"{name} must be a number that is not negative, not {value!r}.")
+    return float(value)
