@@ -12,7 +12,7 @@ from sdjax.ir.dtypes import NARROW, dtype_name, is_float, kind_of
 from sdjax.ir.graph import STRUCTURAL, Node
 from sdjax.ops import OPS, Op
 from sdjax.ops.conditions import Condition
-from sdjax.ops.context import MEASURE
+from sdjax.ops.context import MEASURE, MEASURED
 
 
 def program(
@@ -28,24 +28,27 @@ def program(
         lines.append("# Its random numbers are not those of the run.")
     operands: dict[Any, str] = {}
     floats = []
+    measured = op.measured if node.attrs.get(op.measured) == MEASURED else None  # the new graph measures it again
     for value, param, array in zip(node.inputs, node.params, inputs, strict=True):
         if value.type.weak:
             operands[value] = _literal(array.tolist())
-        elif value not in operands and param != op.measured:
+        elif value not in operands and param != measured:
             operands[value] = local = f"x{len(operands)}"
             assigned = (operand := op.params[param].operand) and operand.assigned and is_float(array.dtype)
             lines.append(f"{local} = sd.{'var' if assigned else 'constant'}({local!r}, {_literal(array)})")
             floats += [local] if operand and is_float(array.dtype) else []
-    arguments: dict[str, Any] = {key: _literal(value) for key, value in node.attrs.items() if key != op.measured}
-    for key, param in op.params.items():
-        if given := [operands[value] for value in node.given(key) if key != op.measured]:
-            arguments[key] = f"[{', '.join(given)}]" if param.listed else given[0]
+    arguments: dict[str, Any] = {key: _literal(value) for key, value in node.attrs.items() if key != measured}
+    for key in op.params:
+        if given := [operands[value] for value in node.given(key) if key != measured]:
+            arguments[key] = f"[{', '.join(given)}]" if op.params[key].listed else given[0]
     call = _call(op, arguments)
     lines.append(f"results = [{call}]" if op.results == 1 else f"results = list({call})")
     mode = ", training=True" if training else ""
     if cotangents is None:
         return "\n".join([*lines, f"outputs = list(sd.output({{}}, results{mode}).values())"])
-    seeds = [f"results[{i}]: {_literal(cotangents[v.name])}" for i, v in enumerate(node.outputs) if v.name in cotangents]
+    seeds = [
+        f"results[{i}]: {_literal(cotangents[v.name])}" for i, v in enumerate(node.outputs) if v.name in cotangents
+    ]
     lines.append(f"cotangents = {{{', '.join(seeds)}}}")
     gradients = f"sd.calculate_gradients({{}}, [{', '.join(floats)}], cotangents=cotangents{mode})"
     return "\n".join([*lines, f"outputs = list({gradients}.values())"])

@@ -39,7 +39,7 @@ class CustomEvaluation(BaseEvaluation):
         self._evaluate, self._reducers, self._merge = evaluate, dict(reducers), merge
         names = minimize if isinstance(minimize, list | tuple | set) else [minimize]
         self._minimized = {self._metric(name) for name in names}
-        self.reset()
+        self.results: list[Any] = []
 
     def eval(self, labels: Any, predictions: Any, mask: Any = None) -> None:
         mask = None if mask is None else np.asarray(mask)
@@ -53,7 +53,7 @@ class CustomEvaluation(BaseEvaluation):
         return self
 
     def reset(self) -> None:
-        self.results: list[Any] = []
+        self.results = []
 
     def new_instance(self) -> Self:
         fresh = copy.copy(self)

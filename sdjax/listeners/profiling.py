@@ -19,7 +19,7 @@ from sdjax.evaluation.base import table
 from sdjax.ir.enums import Choice
 from sdjax.ir.errors import ArgumentError, count, printable
 from sdjax.listeners.files import GrowingFile, local_path
-from sdjax.listeners.protocol import At, Batch, Model, OpContext, Operation
+from sdjax.listeners.protocol import At, Batch, Model, OpContext
 from sdjax.listeners.watching import OpWatcher, at_least_zero
 
 if TYPE_CHECKING:
@@ -85,7 +85,9 @@ class ProfilingListener(OpWatcher):
         self.warmup = count(warmup, "warmup", least=0)
         most = None if max_profile_iterations is None else count(max_profile_iterations, "max_profile_iterations")
         super().__init__(operations, None if most is None else self.warmup + most)
-        self._limit = math.inf if max_profile_millis is None else at_least_zero(max_profile_millis, "max_profile_millis")
+        self._limit = (
+            math.inf if max_profile_millis is None else at_least_zero(max_profile_millis, "max_profile_millis")
+        )
         self._began: float | None = None
         self._last_end = 0.0
         self.path = local_path(path)

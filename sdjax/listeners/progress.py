@@ -48,7 +48,7 @@ class ProgressBarListener(Listener):
             from tqdm.auto import tqdm
 
         training = at.operation is Operation.TRAINING
-        options = {
+        options: dict[str, Any] = {
             "desc": f"epoch {self._epoch}/{self._epochs}" if training else "validation",
             "total": self._totals.get(at.operation),
             "unit": "batch",

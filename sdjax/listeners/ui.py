@@ -92,7 +92,7 @@ class UIListener(Listener):
         self._interval = at_least_zero(flush_millis, "flush_millis") / 1e3
         self.writer = LogFileWriter(log_dir, file_mode)
         self._fitting = False  # and not in calculate_gradients, which counts as training too
-        self._pending: list[tuple[float, At, Loss]] = []
+        self._pending: list[tuple[float, int, Loss | dict[str, Any]]] = []
 
     def is_active(self, operation: Operation) -> bool:
         return operation.is_training_phase
@@ -101,7 +101,7 @@ class UIListener(Listener):
         train, validation = ([each.variable for each in part] for part in self._evaluations(sd))
         return ListenerVariables(training=[*train, *self._activations], validation=validation)
 
-    def wants_arrays(self, sd: Model, at: At) -> Any:
+    def wants_arrays(self, sd: Model, at: At) -> bool | set[str]:
         if at.operation is not Operation.TRAINING or not self._fitting:
             return self._fitting
         drawn = self._due("histogram", at)
@@ -152,9 +152,9 @@ class UIListener(Listener):
             return
         now, self._step, self._batches = time.time(), at.iteration, self._batches + 1
         if self._due("loss", at):
-            self._pending.append((now, at, loss))
+            self._pending.append((now, at.iteration, loss))
         if self._due("learning_rate", at) and (rates := _learning_rates(sd.training_config, at)):
-            self.writer.write_scalars(rates, at.iteration)
+            self._pending.append((now, at.iteration, rates))
         if HistogramType.PARAMETERS in self._histograms and self._due("histogram", at):
             for variable in sd.variables:
                 if variable.kind is VariableType.VARIABLE and kind_of(variable.dtype) == "f":
@@ -201,11 +201,10 @@ class UIListener(Listener):
 
     def _flush(self) -> None:
         pending, self._pending, records = self._pending, [], []
-        for when, at, loss in pending:
-            values = loss.losses
-            parts = zip(loss.loss_names, values, strict=True) if len(values) > 1 else ()
-            summary = events.scalar("loss", sum(values)) + b"".join(events.scalar(f"losses/{n}", x) for n, x in parts)
-            records.append(events.record(when, at.iteration, events.SUMMARY, summary))
+        for when, step, item in pending:
+            figures = _losses(item) if isinstance(item, Loss) else item
+            summary = b"".join(events.scalar(tag, float(value)) for tag, value in figures.items())
+            records.append(events.record(when, step, events.SUMMARY, summary))
         if records:
             self.writer._write(b"".join(records))
         self._flushed = time.time()
@@ -213,6 +212,12 @@ class UIListener(Listener):
 
 def _fresh(requested: Sequence[Requested]) -> list[Requested]:
     return [replace(each, evaluation=each.evaluation.new_instance()) for each in requested]
+
+
+def _losses(loss: Loss) -> dict[str, float]:
+    values = loss.losses
+    parts = zip(loss.loss_names, values, strict=True) if len(values) > 1 else ()
+    return {"loss": sum(values), **{f"losses/{name}": value for name, value in parts}}
 
 
 def _metrics(group: str, filled: Sequence[Requested]) -> dict[str, float]:

@@ -60,6 +60,7 @@ class Updater(Described, optax.GradientTransformationExtraArgs):  # type: ignore
                 f"{type(self).__name__} needs its own state: a dict of {listing(('count', *self.slots))}."
             )
         i = jnp.asarray(state["count"] if iteration is None else iteration, np.int32)
+        structure: Any
         leaves, structure = jax.tree.flatten(grads)
         rows = []
         with jax.numpy_dtype_promotion("standard"):  # a schedule may be of any dtype

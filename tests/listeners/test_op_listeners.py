@@ -2,6 +2,7 @@
 
 import errno
 import io
+import itertools
 import json
 import subprocess
 import sys
@@ -35,7 +36,7 @@ def test_a_trace_holds_the_chosen_batches_and_is_always_valid(tmp_path):
     assert sizes == [0, 6, 12, 12, 12, 12]
     assert [(e["args"]["iteration"], e["args"]["name"]) for e in events] == [(i, n) for i in (1, 2) for n in BOTH_WAYS]
     assert events[0]["args"]["inputs"] == [[8, 4], [4, 3]] and events[-1]["cat"] == "backward"
-    assert all(0 < a["dur"] < b["ts"] - a["ts"] for a, b in zip(events, events[1:], strict=False))
+    assert all(0 < a["dur"] < b["ts"] - a["ts"] for a, b in itertools.pairwise(events))
     np.testing.assert_allclose(sd["w"].value, steps()[1], atol=1e-5)
     times = ls.ProfileAnalyzer.aggregate(path.parent)[events[0]["name"]]
     durations = [events[0]["dur"] / 1e3, events[6]["dur"] / 1e3]
@@ -89,7 +90,10 @@ def test_the_analyzer_reads_unclosed_traces(tmp_path):
     (tmp_path / "a").write_text("[\n" + line % ("add", 1000) + line % ("add", 3000) + line % ("exp", 6000))
     (tmp_path / "b").write_text("[\n" + line % ("add", 1000) + '{"ph": "X", "na')
     summary = ls.ProfileAnalyzer.summarize_profile(tmp_path / "a").splitlines()
-    assert [row.split()[:5] for row in summary[1:]] == [["exp", "1", "60.0%", "6", "6"], ["add", "2", "40.0%", "4", "2"]]
+    assert [row.split()[:5] for row in summary[1:]] == [
+        ["exp", "1", "60.0%", "6", "6"],
+        ["add", "2", "40.0%", "4", "2"],
+    ]
     comparison = ls.ProfileAnalyzer.compare_profiles(tmp_path / "a", tmp_path / "b").splitlines()
     assert [row.split()[-1] for row in comparison[1:]] == ["-", "0.5"]
     (tmp_path / "c").write_text("[1, 2]")

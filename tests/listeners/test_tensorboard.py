@@ -49,7 +49,12 @@ def test_everything_that_is_logged(tmp_path):
     loss, p, _ = forward(last, x, y)
     assert curve(log, "validation/loss")[11] == close(loss)
     assert curve(log, "validation/probs/auroc")[11] == close(metrics.roc_auc_score(y, p, multi_class="ovr"))
-    drawn = {"parameters/w": weights[8], "gradients/w": gradients[7], "updates/w": updates[7], "activations/probs": probs[7]}
+    drawn = {
+        "parameters/w": weights[8],
+        "gradients/w": gradients[7],
+        "updates/w": updates[7],
+        "activations/probs": probs[7],
+    }
     for tag, array in drawn.items():
         first, second = log.Histograms(tag)
         h = second.histogram_value
