@@ -89,7 +89,7 @@ class _Blocks:
     def _bias(self, mask: Array) -> Array:
         rows = mask.shape[2] > 1
         if mask.dtype == bool:
-            mask = jnp.where(mask, *np.array([0, -np.inf], BFLOAT16))
+            mask = jnp.where(mask, np.zeros((), BFLOAT16), np.array(-np.inf, BFLOAT16))
         mask = mask if rows and mask.dtype == BFLOAT16 else mask.astype(FLOAT32)
         mask = jnp.broadcast_to(mask, (*mask.shape[:3], self.steps))
         return padded(mask, self.tiling.queries if rows else 1, self.tiling.keys)

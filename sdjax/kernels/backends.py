@@ -22,6 +22,8 @@ from jax import Array, lax
 Backend: TypeAlias = Literal["interpreter", "triton", "mosaic"]
 
 BACKENDS: dict[str, Backend] = {"cpu": "interpreter", "cuda": "triton", "rocm": "triton", "tpu": "mosaic"}
+# Differentiating a scan inlines the `custom_jvp` functions in its body, so the next derivative ignores their rules.
+SCAN_DROPS_RULES = jax.__version_info__ < (0, 12, 1)
 
 
 class _Module:

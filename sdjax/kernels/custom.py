@@ -86,14 +86,14 @@ class PallasKernel:
         defaults = {p.name: p.default for p in params if p.kind is p.KEYWORD_ONLY and p.default is not p.empty}
         items = tuple((defaults | attributes).items())
         arrays, given = jax.tree.flatten([None if x is None else jnp.asarray(x) for x in operands])
-        wanted, returned = jax.tree.flatten(self._out_shape(abstract(given.unflatten(arrays)), dict(items)))
+        wanted, returned = jax.tree.flatten(self._out_shape(abstract(jax.tree.unflatten(given, arrays)), dict(items)))
         if not any(each.size for each in wanted):  # Pallas refuses an empty grid
-            return returned.unflatten([jnp.zeros(each.shape, each.dtype) for each in wanted])
+            return jax.tree.unflatten(returned, [jnp.zeros(each.shape, each.dtype) for each in wanted])
 
         def run(*arrays: Any) -> Any:
-            return self._jitted(items, repr(items), *given.unflatten(arrays))  # the text tells 1 from 1.0
+            return self._jitted(items, repr(items), *jax.tree.unflatten(given, arrays))  # the text tells 1 from 1.0
 
-        return returned.unflatten(with_rules(run, self._refuse, self._refuse)(*arrays))
+        return jax.tree.unflatten(returned, with_rules(run, self._refuse, self._refuse)(*arrays))
 
     def _refuse(self, *_: Any) -> NoReturn:
         raise GraphError(
@@ -125,7 +125,10 @@ class PallasKernel:
         body = functools.partial(self._body, **named_by(self._body, attributes))
 
         def run(backend: Backend, *operands: Any) -> Any:
-            settings = options | {"compiler_params": self._compiler_params.get(backend), "name": self.__name__}
+            settings: dict[str, Any] = options | {
+                "compiler_params": self._compiler_params.get(backend),
+                "name": self.__name__,
+            }
             return tuple((launch_padded if backend == "triton" else launch)(backend, body, *operands, **settings))
 
         return on_any_platform(run, *operands)

@@ -13,8 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
+
+from sdjax.kernels.backends import SCAN_DROPS_RULES
 
 Arrays: TypeAlias = Sequence[Any]
 Function: TypeAlias = Callable[..., Arrays]  # from arrays to a tuple of arrays, closing over no tracer
@@ -30,7 +32,7 @@ def with_rules(function: Function, pushforward: Pushforward, pullback: Pullback)
     ruled = jax.custom_jvp(_in_this_scope(lambda *xs: tuple(function(*xs))))
 
     def jvp(xs: Arrays, dxs: Arrays) -> tuple[Arrays, Arrays]:
-        ys, count = ruled(*xs), len(xs)
+        ys, count = _sealed(ruled, *xs), len(xs)
         moving = [inexact(x) and not isinstance(dx, SymbolicZero) for x, dx in zip(xs, dxs, strict=True)]
         floats = [inexact(y) for y in ys]
 
@@ -42,9 +44,9 @@ def with_rules(function: Function, pushforward: Pushforward, pullback: Pullback)
             xs, ys = known[:count], known[count:]
             return _picked(moving, pullback(xs, ys, _spread(floats, cotangents), moving), xs)
 
-        types = tuple(map(jax.typeof, _picked(floats, ys, ys)))
-        tangents = _picked(moving, dxs, xs)
-        dys = _tangent.bind(*xs, *ys, *tangents, forward=forward, backward=backward, known=count + len(ys), types=types)
+        likes, tangents = _picked(floats, ys, ys), _picked(moving, dxs, xs)
+        params = {"forward": forward, "backward": backward, "known": count + len(ys), "results": len(likes)}
+        dys = _tangent.bind(*xs, *ys, *likes, *tangents, **params)
         return ys, _or_zeros(_spread(floats, dys), ys)
 
     ruled.defjvp(jvp, symbolic_zeros=True)
@@ -54,7 +56,7 @@ def with_rules(function: Function, pushforward: Pushforward, pullback: Pullback)
 def differentiated_as(function: Function, twin: Function) -> Function:
     """`function`, with the derivatives of a `twin` that computes the same."""
     ruled, twin = jax.custom_jvp(_in_this_scope(lambda *xs: tuple(function(*xs)))), _in_this_scope(twin)
-    ruled.defjvp(lambda xs, dxs: (ruled(*xs), tuple(jax.jvp(twin, xs, dxs)[1])))
+    ruled.defjvp(lambda xs, dxs: (_sealed(ruled, *xs), tuple(jax.jvp(twin, xs, dxs)[1])))
     return ruled
 
 
@@ -78,6 +80,15 @@ def _in_this_scope(function: Callable[..., Any]) -> Callable[..., Any]:
     return scoped
 
 
+def _sealed(ruled: Function, *xs: Any) -> Arrays:
+    """`ruled(*xs)`, as a primitive that JAX cannot inline where that would lose the function's rules."""
+    if not SCAN_DROPS_RULES or not any(isinstance(x, jax.core.Tracer) for x in xs):
+        return ruled(*xs)
+    program = jax.make_jaxpr(ruled)(*xs)
+    function = jaxpr_as_fun(program)
+    return tuple(function(*xs) if program.effects else _seal.bind(*xs, function=function, types=(*program.out_avals,)))
+
+
 def _picked(chosen: Sequence[bool], items: Arrays, likes: Arrays) -> list[Any]:
     """The chosen items, with zeros in place of None."""
     rows = zip(chosen, items, likes, strict=True)
@@ -96,40 +107,53 @@ def _or_zeros(tangents: Arrays, xs: Arrays) -> tuple[Any, ...]:
     return tuple(zeros(x) if dx is None else dx for dx, x in zip(tangents, xs, strict=True))
 
 
-def _evaluate(*args: Any, forward: Callable[..., Arrays], known: int, **_: Any) -> Arrays:
-    return forward(args[:known], args[known:])
+def _evaluate(*args: Any, forward: Callable[..., Arrays], known: int, results: int, **_: Any) -> Arrays:
+    return forward(args[:known], args[known + results :])
 
 
 def _transpose(cotangents: Arrays, *args: Any, backward: Callable[..., Arrays], known: int, **_: Any) -> Arrays:
     if all(isinstance(cotangent, ad.Zero) for cotangent in cotangents):
         return [None] * len(args)
     gradients = backward(args[:known], [ad.instantiate_zeros(cotangent) for cotangent in cotangents])
-    linear = [g if ad.is_undefined_primal(x) else None for g, x in zip(gradients, args[known:], strict=True)]
-    return [None] * known + linear
+    gradients = [None] * (known + len(cotangents)) + list(gradients)
+    return [gradient if ad.is_undefined_primal(x) else None for gradient, x in zip(gradients, args, strict=True)]
 
 
-def _differentiate(args: Arrays, tangents: Arrays, **params: Any) -> tuple[Arrays, Arrays]:
+def _differentiate(evaluate: Function, args: Arrays, tangents: Arrays, **params: Any) -> tuple[Arrays, Arrays]:
     given = [None if isinstance(tangent, ad.Zero) else tangent for tangent in tangents]
-    return jax.jvp(functools.partial(_evaluate, **params), tuple(args), _or_zeros(given, args))
+    return jax.jvp(functools.partial(evaluate, **params), tuple(args), _or_zeros(given, args))
 
 
-def _batch(args: Arrays, axes: Arrays, *, forward: Any, backward: Any, known: int, types: Arrays) -> Any:
-    size = next(x.shape[axis] for x, axis in zip(args, axes, strict=True) if axis is not None)
-    tangents = [
-        jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
-        for x, axis in zip(args[known:], axes[known:], strict=True)
-    ]
-    mapped = functools.partial(jax.vmap, in_axes=(tuple(axes[:known]), 0), axis_size=size)
-    types = tuple(jax.core.ShapedArray((size, *each.shape), each.dtype) for each in types)
-    params = {"forward": mapped(forward), "backward": mapped(backward), "known": known, "types": types}
-    return _tangent.bind(*args[:known], *tangents, **params), [0] * len(types)
+def _batch(args: Arrays, axes: Arrays, *, forward: Any, backward: Any, known: int, results: int) -> Any:
+    leading = jax.vmap(lambda *args: args[known:], tuple(axes))(*args)
+    forward, backward = (jax.vmap(each, (tuple(axes[:known]), 0)) for each in (forward, backward))
+    dys = _tangent.bind(*args[:known], *leading, forward=forward, backward=backward, known=known, results=results)
+    return dys, [0] * results
 
 
+# Its operands are `known` arrays for its functions, then arrays with the types of its `results`, then the tangents.
 _tangent = Primitive("sdjax_tangent")
 _tangent.multiple_results = True
 _tangent.def_impl(_evaluate)
-_tangent.def_abstract_eval(lambda *args, types, **_: types)
+_tangent.def_abstract_eval(lambda *args, known, results, **_: args[known : known + results])
 mlir.register_lowering(_tangent, mlir.lower_fun(_evaluate, multiple_results=True))
-ad.primitive_jvps[_tangent] = _differentiate
+ad.primitive_jvps[_tangent] = functools.partial(_differentiate, _evaluate)
 ad.primitive_transposes[_tangent] = _transpose
 batching.primitive_batchers[_tangent] = _batch
+
+
+def _unseal(*xs: Any, function: Function, types: Arrays) -> Arrays:
+    return function(*xs)
+
+
+def _batch_sealed(xs: Arrays, axes: Arrays, *, function: Function, types: Arrays) -> Any:
+    return _sealed(jax.vmap(function, tuple(axes)), *xs), [0] * len(types)
+
+
+_seal = Primitive("sdjax_sealed")
+_seal.multiple_results = True
+_seal.def_impl(_unseal)
+_seal.def_abstract_eval(lambda *xs, function, types: types)
+mlir.register_lowering(_seal, mlir.lower_fun(_unseal, multiple_results=True))
+ad.primitive_jvps[_seal] = functools.partial(_differentiate, _unseal)
+batching.primitive_batchers[_seal] = _batch_sealed

@@ -77,5 +77,6 @@ def _keep(limit: int, strict: bool, boxes_ref: Any, end_ref: Any, threshold_ref:
         held = [jnp.where(here, new, old) for new, old in zip(box, held, strict=True)]
         return position + 1, count + keep.astype(np.int32), jnp.where(here, position, kept), *held
 
-    start = np.int32(0), np.int32(0), jnp.full(slots.shape, -1, np.int32), *[jnp.zeros(slots.shape, FLOAT32)] * 5
+    empty = [jnp.zeros(slots.shape, FLOAT32)] * 5
+    start: tuple[Any, ...] = (np.int32(0), np.int32(0), jnp.full(slots.shape, -1, np.int32), *empty)
     kept_ref[...] = lax.while_loop(lambda state: (state[0] < end) & (state[1] < limit), consider, start)[2]

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -128,7 +129,8 @@ def _split(params: _Params, args: Sequence[Any], kwargs: Mapping[str, Any]) -> t
 
 def _require_same_op(earlier: Definition, later: Definition) -> None:
     """A notebook's cell may run again, but two ops that happen to share a name must not change each other's graphs."""
-    if earlier.module != later.module:
+    one_file = earlier.origin.file == later.origin.file and os.path.isfile(later.origin.file)  # run, then imported
+    if earlier.module != later.module and not one_file:
         clash = f"the module {earlier.module} has defined it"
     elif _made_with_other_values(python_function(earlier.function), python_function(later.function)):
         clash = "the same code has defined it with other values"

@@ -82,10 +82,11 @@ class _Call:
         def pullback(xs: Arrays, ys: Arrays, cotangents: Arrays, wanted: Sequence[bool]) -> Arrays:
             # The rule may be a kernel too, so higher derivatives are the function's.
             def by_rule(*leaves: Any) -> Arrays:
-                return _floats_only(self._pullback(rule)(*tree.unflatten(leaves), wanted), leaves[: len(xs)])
+                xs, ys, cotangents = jax.tree.unflatten(tree, leaves)
+                return _floats_only(self._pullback(rule)(xs, ys, cotangents, wanted), xs)
 
             def by_twin(*leaves: Any) -> Arrays:
-                xs, _, cotangents = tree.unflatten(leaves)
+                xs, _, cotangents = jax.tree.unflatten(tree, leaves)
                 back = jax.vjp(lambda *xs: [y for y in twin(*xs) if inexact(y)], *xs)[1]
                 return _floats_only(back(jax.tree.leaves(cotangents)), xs)
 
@@ -100,7 +101,7 @@ class _Call:
 
     def _flat(self, function: Callable[..., Any]) -> Function:
         def flat(*arrays: Any) -> Arrays:
-            given = function(*self.operands.unflatten(arrays), **self.attributes)
+            given = function(*jax.tree.unflatten(self.operands, arrays), **self.attributes)
             results = given if isinstance(given, list | tuple) else [given]
             if len(results) != (count := self.definition.results):
                 raise TypeError(f"it gives {len(results)} result(s), but was defined with results={count}")
@@ -115,7 +116,7 @@ class _Call:
         about = f"the gradient rule of {self.definition.name}"
 
         def pullback(xs: Arrays, ys: Arrays, cotangents: Arrays, wanted: Sequence[bool]) -> Arrays:
-            operands = self.operands.unflatten(xs)
+            operands = jax.tree.unflatten(self.operands, xs)
             given = rule(self._packed(cotangents), self._packed(ys), *operands, **named_by(rule, self.attributes))
             gradients = given if isinstance(given, list | tuple) else [given]
             if given is None or len(gradients) != len(operands):

@@ -43,7 +43,7 @@ def _attention(
     q: Array, k: Array, v: Array, mask: Array | None = None, *, causal: bool = False, scale: float | None = None
 ) -> Array:
     def twin(*operands: Array) -> tuple[Array]:
-        return (scaled_dot_product_attention(*operands, causal=causal, scale=scale),)  # type: ignore[arg-type]
+        return (scaled_dot_product_attention(*operands, causal=causal, scale=scale),)
 
     masks = [] if mask is None else [mask.reshape((1,) * (4 - mask.ndim) + mask.shape)]
     factor = 1 / math.sqrt(q.shape[3]) if scale is None else scale
