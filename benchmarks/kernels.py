@@ -39,7 +39,8 @@ def kernel_and_twin(op, arrays, **attributes):
         if (node := sd.explain().nodes[result.name]).implementation != ("kernel" if kernels else "lax"):
             print(f"Skipping {op} at {[x.shape for x in arrays.values()]}: {node.reason}")
             return {}
-        functions[contestant] = lambda arrays, fn=sd.as_function(result)[0]: fn({}, arrays)[result.name]
+        fn, _ = sd.as_function(result)
+        functions[contestant] = lambda arrays, fn=fn: fn({}, arrays)[result.name]
     return functions
 
 
