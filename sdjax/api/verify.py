@@ -17,7 +17,6 @@ from sdjax.importers.source import ModelSource, read_source
 from sdjax.ir.dtypes import HostArray, as_array, convert, kind_of
 from sdjax.ir.errors import ArgumentError, ModelFileError, UnsupportedError, printable
 from sdjax.ir.graph import Value, ancestors
-from sdjax.ir.origin import ForeignNode
 
 _TOLERANCES = {2: (1e-2, 1e-2), 4: (1e-3, 1e-4), 8: (1e-6, 1e-8)}  # rtol and atol, by the bytes of a float
 _SHOWN = 5
@@ -53,7 +52,7 @@ class Verification:
     Attributes:
         tensors: The comparisons, each after those of the tensors that it is computed from.
         outputs: The names of the model's outputs.
-        skipped: The results that are not plain tensors, such as sequences and maps.
+        skipped: The results that ONNX Runtime cannot give as arrays: sequences, maps, and dtypes that NumPy lacks.
     """
 
     tensors: tuple[TensorComparison, ...]
@@ -77,7 +76,7 @@ class Verification:
         return self.ok
 
     def __repr__(self) -> str:
-        skipped = [f"{len(self.skipped)} results that are no tensors were not compared."] if self.skipped else []
+        skipped = [f"{len(self.skipped)} results that are no NumPy arrays were not compared."] if self.skipped else []
         if not (differences := self.differences):
             error = max((each.error for each in self.tensors if each.tensor in self.outputs), default=0)
             agree = f"All {len(self.tensors)} tensors agree with ONNX Runtime; the outputs to within {error:.2g}."
@@ -119,16 +118,16 @@ def verify(
     producers = {name: node for node in model.graph.node for name in node.output if name}
     results = [value for node in ancestors(sd._graph.outputs) for value in node.outputs if value.name in producers]
     results += [value for value in sd._graph.outputs if value.node is None]
-    sd.output(feeds)  # so that bad feeds are reported in sdjax's words
+    # The outputs come from a run of their own, since asking for every tensor keeps sdjax from fusing any.
+    ours = sd.output(feeds, results) | sd.output(feeds)
+    plain = [value.name for value in results if _is_plain(ours[value.name])]
     folder = options.get("data_folder") or getattr(getattr(source, "path", None), "parent", None)
-    theirs = _run(runtime, model, sd, [value.name for value in results], feeds, folder)
-    plain = [v.name for v in results if isinstance(theirs[v.name], np.ndarray) and not v.type.is_list]
-    ours, found = sd.output(feeds, plain) if plain else {}, []
+    theirs, found = _run(runtime, model, sd, plain, feeds, folder) if plain else {}, []
     for name in plain:
         node = producers.get(name)
         where = (node.name or name, node.op_type) if node else (name, "the stored or fed tensor")
         found.append(TensorComparison(name, *where, *_compare(ours[name], theirs[name], rtol, atol)))
-    return Verification(tuple(found), tuple(sd.outputs), tuple(v.name for v in results if v.name not in set(plain)))
+    return Verification(tuple(found), tuple(sd.outputs), tuple(v.name for v in results if v.name not in theirs))
 
 
 def _onnxruntime() -> Any:
@@ -162,7 +161,8 @@ def _run(
         settings.add_session_config_entry(key, os.fspath(folder))
     # It would refuse a data file that is a link, as in a Hugging Face cache, so it gets the arrays that were read.
     stored = [sd._graph.get(t.name) for t in model.graph.initializer if t.data_location == t.EXTERNAL]
-    arrays = {v.name: np.asarray(sd._graph.arrays[v]) for v in stored if _is_plain_initializer(v) and v}
+    arrays = {v.name: np.asarray(sd._graph.arrays[v]) for v in stored if v}
+    arrays = {name: array for name, array in arrays.items() if _is_plain(array)}
     values = [runtime.OrtValue.ortvalue_from_numpy(array) for array in arrays.values()]
     fed = {(value := sd._value(name)).name: _as_declared(value, data) for name, data in (feeds or {}).items()}
     try:
@@ -176,10 +176,9 @@ def _run(
         ) from None
 
 
-def _is_plain_initializer(value: Value | None) -> bool:
-    if value is None or not isinstance(value.origin, ForeignNode) or value.type.dtype is None:
-        return False
-    return value.type.dtype.kind in "biuf" and value.type.dtype.isbuiltin == 1
+def _is_plain(array: Any) -> bool:
+    """Whether ONNX Runtime can give it, or take it, as a NumPy array."""
+    return isinstance(array, np.ndarray) and array.dtype.isbuiltin != 2
 
 
 def _as_declared(value: Value, data: Any) -> Any:

@@ -134,7 +134,8 @@ class Idioms(Net):
         if all(count == 0 for pair in pairs for count in pair):
             return x
         pads, fill = self.vector([pair[side] for side in (0, 1) for pair in pairs]), self.constant(value, x.dtype)
-        result = self("Pad", x, pads=pads, mode=mode, **{"constant_value" if self.opset >= 11 else "value": fill})
+        filling = {"constant_value": fill} if self.opset >= 11 else {"value": fill.to(FLOAT32)}
+        result = self("Pad", x, pads=pads, mode=mode, **filling)
         if result.shape is None:
             result.shape = (None,) * len(pairs)
         return result

@@ -30,11 +30,7 @@ _REBUILT |= {"node", "input", "output", "value_info", "initializer", "sparse_ini
 def build_model(model: StoredModel, outputs: Any, opset: Any) -> tuple[onnx.ModelProto, dict[str, HostArray]]:
     """The model without its initializers, and their arrays, which may be too large for it."""
     graph, source = model.graph, Source(model.graph)
-    declared = source.model.graph
-    if outputs is None:
-        wanted = default_outputs(model, [info.name for info in declared.output])
-    else:
-        wanted = named_outputs(graph, outputs)
+    wanted = default_outputs(model) if outputs is None else named_outputs(graph, outputs)
     # Before IR version 4, every initializer is listed as an input, and none is meant to be fed.
     optional = {value for value in graph.arrays if value.stored and value.feed_type and source.model.ir_version >= 4}
     walk = Walk(graph, source, _opset(opset, source), optional)

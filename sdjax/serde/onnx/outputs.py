@@ -1,6 +1,6 @@
 """Choosing what an exported model computes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from sdjax.ir.copying import reachable
@@ -8,6 +8,7 @@ from sdjax.ir.errors import ArgumentError, GraphError
 from sdjax.ir.graph import Graph, Value, VariableType, ancestors
 from sdjax.ir.origin import ForeignNode
 from sdjax.ir.stored import StoredModel
+from sdjax.passes.adapters import adapters_of
 
 
 def named_outputs(graph: Graph, outputs: Any) -> dict[str, Value]:
@@ -21,15 +22,15 @@ def named_outputs(graph: Graph, outputs: Any) -> dict[str, Value]:
     return {name: graph[name] for name in names}
 
 
-def default_outputs(model: StoredModel, declared: Sequence[str]) -> dict[str, Value]:
-    """The graph's outputs, less what serves only training. `declared` are those of the file that it came from."""
+def default_outputs(model: StoredModel) -> dict[str, Value]:
+    """The graph's outputs, less what serves only training."""
     graph, config = model.graph, model.training.config if model.training else {}
     labels = [value for name in config.get("labels", ()) if (value := graph.get(name))]
     losses = graph.losses + [value for name in config.get("loss_variables", ()) if (value := graph.get(name))]
     if not graph.outputs:
         ends, training = graph.unconsumed(), _following(graph, labels + losses)
         found = [value for value in ends if value not in training] or (labels and _predictions(graph, training)) or ends
-    elif {value.name for value in graph.outputs} <= set(declared):
+    elif all(isinstance(value.origin, ForeignNode) for value in graph.outputs):
         found = graph.outputs + _new_heads(graph, labels, losses)
     else:
         found = graph.outputs
@@ -40,7 +41,7 @@ def default_outputs(model: StoredModel, declared: Sequence[str]) -> dict[str, Va
 
 def _new_heads(graph: Graph, labels: list[Value], losses: list[Value]) -> list[Value]:
     """What variables that were added to an imported model compute from its inputs."""
-    used = reachable(graph.outputs)
+    used = reachable([*graph.outputs, *(node.outputs[0] for node in adapters_of(graph).values())])
     added = [value for value in graph.values if value not in used and not isinstance(value.origin, ForeignNode)]
     trained = _following(graph, [value for value in added if value.kind is VariableType.VARIABLE])
     if not trained:
