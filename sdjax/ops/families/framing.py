@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from sdjax.ir.dtypes import DType
+from sdjax.ir.dtypes import STRING, DType
 from sdjax.ops.context import available, index_dtype, xp
 from sdjax.ops.geometry import need_rank, need_shape, need_sizes, one_axis, some_axes
 from sdjax.ops.problems import shape_problem
@@ -15,6 +15,10 @@ def lone(x: Array, what: str) -> Array:
     if x.size != 1:
         raise shape_problem(f"needs one number as its {what}, but {{}} has {x.size}", x)
     return x.reshape(())
+
+
+def _blank(x: Array) -> Array:
+    return xp.full((), "" if x.dtype == STRING else 0, x.dtype)
 
 
 @op(host=True, strings=True)
@@ -46,7 +50,7 @@ def pad_axes(
         return x
     if mode != "constant" and x.size:
         return xp.pad(x, widths, mode)
-    fill = xp.zeros((), x.dtype) if constant is None or constant.size == 0 else lone(constant, "constant")
+    fill = _blank(x) if constant is None or constant.size == 0 else lone(constant, "constant")
     return xp.pad(x, widths, constant_values=fill)
 
 
@@ -69,7 +73,7 @@ def triangle(x: Tensor, diagonal: Index | None = None, *, upper: bool = True) ->
     rows, columns = (xp.arange(size, dtype=index_dtype()) for size in x.shape[-2:])
     edge = 0 if diagonal is None else lone(diagonal, "diagonal").astype(index_dtype())
     offsets = columns - rows[:, None]
-    return xp.where(offsets >= edge if upper else offsets <= edge, x, xp.zeros((), x.dtype))
+    return xp.where(offsets >= edge if upper else offsets <= edge, x, _blank(x))
 
 
 @op(host=True)
@@ -90,7 +94,7 @@ def one_hot_of_values(indices: Loose, depth: Static[Scalar], values: Tensor, axi
     need_shape(values, (2,), "the values [off, on]")
     places = xp.asarray(indices).astype(index_dtype())[..., None]
     hits = xp.where(places < 0, places + size, places) == xp.arange(size, dtype=places.dtype)
-    return xp.where(xp.moveaxis(hits, -1, one_axis(indices, axis, indices.ndim + 1)), values[1], values[0])
+    return xp.where(xp.moveaxis(hits, -1, one_axis(indices, axis, indices.ndim + 1)), values[1:], values[:1])
 
 
 @op(host=True)

@@ -61,7 +61,7 @@ def stumps(prefix, targets, weights):
 
 
 def regressor(**attributes):
-    return call("ml.TreeEnsembleRegressor", ROWS, **stumps("target", [0, 1, 1], listed(24)), n_targets=3, **attributes)
+    return call("ml.TreeEnsembleRegressor", ROWS, **stumps("target", [0, 1, 1], listed(24)), n_targets=2, **attributes)
 
 
 def classifier(targets, weights, labels, **attributes):
@@ -100,16 +100,15 @@ GRAMS = {
     "max_skip_count": 2,
 }
 CALLS = [
-    regressor(base_values=[1.0, 2.0, 3.0]),
+    regressor(base_values=[1.0, 2.0]),
     regressor(aggregate_function="MIN"),
-    regressor(aggregate_function="MAX", base_values=[1.0, 2.0, 3.0], post_transform="SOFTMAX"),
+    regressor(aggregate_function="MAX", base_values=[1.0, 2.0], post_transform="SOFTMAX"),
     regressor(aggregate_function="AVERAGE", post_transform="SOFTMAX_ZERO"),
     classifier([0], listed(24), [0, 1], post_transform="LOGISTIC", base_values=[0.3]),
     classifier([0], listed(24), [0, 1]),
     classifier([0], listed(24, low=0, high=1 / 12), [4, 5]),
     classifier([0, 1, 2], listed(24, low=0), [4, 5, 6], post_transform="LOGISTIC", base_values=[0.3, 0.0, -1.0]),
-    call("ml.TreeEnsemble", ROWS.astype("f8"), **ENSEMBLE),
-    call("ml.TreeEnsemble", ROWS.astype("f8"), **ENSEMBLE, aggregate_function=3, post_transform=1),
+    *(call("ml.TreeEnsemble", ROWS[:-1].astype("f8"), **ENSEMBLE, aggregate_function=how) for how in range(4)),
     call("ml.LinearClassifier", X, coefficients=listed(3), intercepts=[0.5], classlabels_strings=["no", "yes"]),
     call("ml.LinearClassifier", ints(3), coefficients=listed(9), intercepts=listed(3), classlabels_ints=[3, 2, 1]),
     call("ml.LinearRegressor", X, coefficients=listed(6), targets=2, post_transform="SOFTMAX"),
@@ -174,6 +173,11 @@ def test_as_onnxruntime(op, inputs, attributes):
             np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-6, strict=True)
         else:
             np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+def test_strings_are_padded_with_empty_ones():
+    proto, feeds = one_node("Pad", [WORDS[None], np.int64([0, 1, 1, -2])], {})
+    assert sdjax.import_onnx(proto).output(feeds)["y"].tolist() == [["", "b", "zz"], ["", "", ""]]
 
 
 def test_a_lone_score_is_transformed_too():

@@ -3,7 +3,9 @@
 Its int8 kernels saturate on x86 processors that lack VNNI, so weights here have 7 bits, and NumPy checks the extremes.
 """
 
+import json
 import logging
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -214,9 +216,10 @@ FLOATS = [
         *(u8(seed=n) for n in range(5)),
         outputs="y lengths",
     ),
+    # One example, since ONNX Runtime quantises the state of each thread's share of a batch on its own.
     call(
         "ms.DynamicQuantizeLSTM",
-        floats(5, 3, 6),
+        floats(5, 1, 6),
         s8(1, 6, 16),
         s8(1, 4, 16),
         *[None] * 5,
@@ -229,13 +232,13 @@ FLOATS = [
     ),
     call(
         "ms.DynamicQuantizeLSTM",
-        floats(5, 3, 6),
+        floats(5, 1, 6),
         s8(2, 6, 16),
         s8(2, 4, 16),
         floats(2, 32),
         None,
-        floats(2, 3, 4),
-        floats(2, 3, 4, seed=1),
+        floats(2, 1, 4),
+        floats(2, 1, 4, seed=1),
         floats(2, 12),
         scale(2, 16),
         np.zeros((2, 16), "i1"),
@@ -352,14 +355,12 @@ def test_what_onnxruntimes_quantiser_writes(tmp_path, caplog, form, optimised):
 
 def test_minilm_is_as_close_to_onnxruntime_as_that_is_to_itself():
     """One float that rounds the other way changes a code, and every later layer: so only the first can be exact."""
-    from tokenizers import Tokenizer
-
     repository = "Xenova/all-MiniLM-L6-v2"
     sd = sdjax.load(path := downloaded(repository, "onnx/model_quantized.onnx"))
-    tokenizer = Tokenizer.from_file(downloaded(repository, "tokenizer.json"))
-    long = "A graph is a value that you can build, import, look at, edit, train and save, in any order that you like. "
-    for texts in (["The cat sat on the mat.", "Stocks fell."], [long * 2]):
-        rows = [[token for token in tokenizer.encode(text).ids if token] for text in texts]
+    vocabulary = json.loads(Path(downloaded(repository, "tokenizer.json")).read_bytes())["model"]["vocab"]
+    long = "a graph is a value that you can build , import , look at , edit , train and save , in any order . "
+    for texts in (["the cat sat on the mat .", "stocks fell ."], [long * 3]):
+        rows = [[vocabulary[word] for word in f"[CLS] {text} [SEP]".split()] for text in texts]
         ids = np.array([row + [0] * (len(rows[0]) - len(row)) for row in rows])
         mask = np.int64(ids != 0)
         feeds = {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids}

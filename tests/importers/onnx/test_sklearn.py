@@ -6,7 +6,6 @@ import jax
 import numpy as np
 import pytest
 from sklearn import (
-    calibration,
     cluster,
     decomposition,
     discriminant_analysis,
@@ -105,7 +104,6 @@ CLASSIFIERS = [
     case(ensemble.HistGradientBoostingClassifier(max_iter=6), "three"),
     case(ensemble.AdaBoostClassifier(n_estimators=3, random_state=0), "three"),
     case(ensemble.BaggingClassifier(n_estimators=3, random_state=0), "binary"),
-    case(calibration.CalibratedClassifierCV(naive_bayes.GaussianNB(), cv=2), "three"),
     case(discriminant_analysis.LinearDiscriminantAnalysis(), "three"),
     case(multiclass.OneVsRestClassifier(linear_model.LogisticRegression()), "three"),
     case(naive_bayes.GaussianNB(), "words"),

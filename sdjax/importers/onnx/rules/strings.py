@@ -95,10 +95,11 @@ def tf_idf_vectorizer(
     counts = b("minimum", counts, 1) if mode == "IDF" else counts
     if mode == "TF" or not weights:
         return counts
-    # The text gives weight i to n-gram i. Converters and runtimes give it to column i.
     b.allocate(4 * max(ngram_indexes))
     factors = np.ones(max(ngram_indexes) + 1, np.float32)
-    factors[: len(weights)] = weights[: len(factors)]
+    factors[list(ngram_indexes)] = weights
+    if not np.array_equal(factors[list(ngram_indexes)], np.array(weights, np.float32), equal_nan=True):
+        raise UnsupportedError("with n-grams that share an index but not a weight")
     return b("mul", counts, b.constant(factors))
 
 
