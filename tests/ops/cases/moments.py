@@ -30,5 +30,5 @@ CASES = [
     case("entropy", lambda x: special.entr(x).sum(1), P, 1),
     case("entropy", lambda x: special.entr(x).sum() / np.log(2), array([0.5, 0, 0.5]), base=2).but(gradient=False),
     case("log_entropy", lambda x: np.log(special.entr(x).sum(0, keepdims=True)), P, 0, keepdims=True),
-    case("shannon_entropy", lambda x: special.entr(x * x).sum(), array([0.5, 0, -0.3, 2])),
+    case("shannon_entropy", lambda x: special.entr(x).sum() / np.log(2), array([0.5, 0.1, 0.3, 2])),
 ]

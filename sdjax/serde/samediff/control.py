@@ -1,0 +1,217 @@
+"""Writing nodes in order, with branches and loops as Java's switches and merges."""
+
+from __future__ import annotations
+
+from collections import ChainMap, defaultdict
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from sdjax.importers.samediff.flat import FlatNode
+from sdjax.ir.dtypes import BOOL, INT64
+from sdjax.ir.errors import UnsupportedError, printable
+from sdjax.ir.graph import IF, SCAN, WHILE, Node, Region, Value, ancestors
+from sdjax.ir.types import TensorType
+from sdjax.ops.context import MEASURE
+from sdjax.serde.samediff.net import Frame, Net
+from sdjax.serde.samediff.rules.lists import Items, Unwritten
+from sdjax.serde.samediff.writing import Writing, write_node
+
+_FAILED = object()  # in the place of a wire whose node has been reported
+
+
+class _Side(Frame):
+    def __init__(self, net: Net, predicate: Value, side: int, switches: dict[str, list[Value]]) -> None:
+        super().__init__(net)
+        self.predicate, self.side, self.switches = predicate, side, switches
+        self.admitted: dict[str, Value] = {}
+
+    def admit(self, wire: Value) -> Value:
+        if wire.name not in self.switches:
+            dtypes = [self.net.dtype(wire)] * 2
+            self.switches[wire.name] = self.net.add("switch", [wire, self.predicate], dtypes, self)
+        if wire.name not in self.admitted:
+            self.admitted[wire.name] = self.net.passed("identity", self.switches[wire.name][self.side], self)
+        return self.admitted[wire.name]
+
+
+class _Loop(Frame):
+    """Whatever a loop reads is one of its variables, since Java loses track of the other kind of input."""
+
+    def __init__(self, net: Net) -> None:
+        super().__init__(net)
+        self.number = len(net.flat.nodes) + 1
+        self.merges: dict[str, FlatNode] = {}
+        self.admitted: dict[str, Value] = {}
+        self.switched: dict[str, list[Value]] = {}
+        self.going: Value | None = None  # set once the condition is written
+
+    def variable(self, start: Value) -> Value:
+        """A new variable, as the condition sees it."""
+        net = self.net
+        copy = net.passed("identity", net.inside(start, self.outer), self.outer)  # Java cuts ":1" off an enter's input
+        properties = {"frameName": f"while_{self.number}", "isConstant": False}
+        entered = net.passed("enter", copy, self, ints=[self.number], properties=properties)
+        merged = net.passed("merge", entered, self, entered)
+        self.merges[merged.name] = net.flat.nodes[-1]
+        return merged
+
+    def sides(self, variable: Value) -> list[Value]:
+        """A variable when the loop ends, and as the step sees it."""
+        if variable.name not in self.switched:
+            assert self.going is not None
+            done, going = self.net.add("switch", [variable, self.going], [self.net.dtype(variable)] * 2, self)
+            self.switched[variable.name] = [done, self.net.passed("identity", going, self)]
+        return [self.net.retyped(each, self.net.type(variable)) for each in self.switched[variable.name]]
+
+    def admit(self, wire: Value) -> Value:
+        if wire.name not in self.admitted:
+            self.admitted[wire.name] = self.variable(wire)
+        return self.admitted[wire.name] if self.going is None else self.sides(self.admitted[wire.name])[1]
+
+    def close(self, variables: Sequence[Value], updates: Sequence[Value]) -> list[Value]:
+        pairs = [(old, self.net.inside(new, self)) for old, new in zip(variables, updates, strict=True)]
+        for old, new in [*pairs, *((each, self.sides(each)[1]) for each in self.admitted.values())]:
+            self.merges[old.name].inputs[1] = self.net.passed("next_iteration", new, self).name
+        return [self.net.passed("exit", self.sides(each)[0], self.outer) for each in variables]
+
+
+class Walk:
+    def __init__(self, net: Net) -> None:
+        self.net, self.ops = net, Writing(net, "", {}, [])
+        self.wires: MutableMapping[Value, Any] = {}
+        self.problems: dict[str, dict[str, None]] = defaultdict(dict)  # the nodes that have each
+
+    def wire(self, value: Value) -> Any:
+        return self.wires.get(value, value)
+
+    def write(self, nodes: Sequence[Node], *, named: bool) -> None:
+        for node in nodes:
+            inputs = [self.wire(value) for value in node.inputs]
+            results: Sequence[Any] = [_FAILED] * len(node.outputs)
+            first = len(self.net.flat.nodes)
+            try:
+                with self.net.scratch.scope(node.outputs[0].name.strip("/") or node.op, absolute=True):
+                    results = self._results(node, inputs)
+                    if named:
+                        results = [self._named(*pair) for pair in zip(results, node.outputs, strict=True)]
+            except UnsupportedError as error:
+                self.problems[f"{printable(node.op)} {error}".strip()][node.outputs[0].name] = None
+            waits = [wire.name for wire in map(self.wire, node.after) if isinstance(wire, Value)]
+            for added in self.net.flat.nodes[first:][-1:] if self.net.frame is None else ():
+                added.after = [name for name in waits if name in self.net.frames]
+            self.wires.update(zip(node.outputs, results, strict=True))
+
+    def _named(self, wire: Any, value: Value) -> Any:
+        return self.net.name(wire, value.name) if isinstance(wire, Value) and not self.net.type(value).is_list else wire
+
+    def _results(self, node: Node, inputs: list[Any]) -> Sequence[Any]:
+        if MEASURE in (each for each in node.attrs.values() if isinstance(each, str)):
+            return [None]  # Java finds sizes as it runs
+        for position, (wire, value) in enumerate(zip(inputs, node.inputs, strict=True)):
+            if wire is _FAILED:  # go on with a stand-in, so that all problems are found at once
+                if (known := self.net.type(value)).is_list or known.dtype is None:
+                    return [_FAILED] * len(node.outputs)
+                inputs[position] = self.wires[value] = self.net.retyped(self.net.constant(0), known)
+        structural = {IF: self._branch, WHILE: self._while, SCAN: self._scan}.get(node.op)
+        results = structural(node) if structural else write_node(self.net, node, inputs)
+        return [self._typed(*pair) for pair in zip(results, node.outputs, strict=True)] if structural else results
+
+    def _typed(self, wire: Value, value: Value) -> Value:
+        return self.net.retyped(wire, self.net.type(value)._replace(is_list=False))
+
+    @contextmanager
+    def _within(self, frame: Frame | None) -> Iterator[None]:
+        before, self.net.frame = self.net.frame, frame
+        try:
+            yield
+        finally:
+            self.net.frame = before
+
+    def _region(self, node: Node, region: Region, params: Sequence[Any]) -> list[Any]:
+        outer = self.wires
+        self.wires = ChainMap(dict(zip(region.params, params, strict=True)), outer)
+        try:
+            self.write(ancestors(region.results, set(node.inputs)), named=False)
+            results = [self.wire(value) for value in region.results]
+        finally:
+            self.wires = outer
+        if any(wire is _FAILED or isinstance(wire, Items) for wire in results):
+            raise UnsupportedError("around what cannot be written, or that gives a tensor array without a size")
+        return results
+
+    def _branch(self, node: Node) -> list[Value]:
+        net, switches = self.net, dict[str, list[Value]]()
+        predicate = self.ops.op("reshape", self.wire(node.given("predicate")[0]), ())
+        predicate = net.passed("identity", net.inside(predicate, net.frame), net.frame)  # never also a switch's data
+        frames = [_Side(net, predicate, side, switches) for side in (1, 0)]
+        sides = []
+        for frame, region in zip(frames, node.regions, strict=True):
+            with self._within(frame):
+                results = self._region(node, region, ())
+                if any(isinstance(wire, Unwritten) for wire in results):
+                    raise UnsupportedError("that gives a tensor array with no element_shape")
+                sides.append([net.inside(wire, frame) for wire in results])
+        return [net.passed("merge", false, net.frame, true) for true, false in zip(*sides, strict=True)]
+
+    def _loop(self, starts: Sequence[Value], condition: Callable[..., Value], step: Callable[..., list[Any]]) -> list[Value]:
+        with self._within(loop := _Loop(self.net)):
+            variables = [loop.variable(self.net.retyped(each, self.net.type(each)._replace(entries=None))) for each in starts]
+            going = self.net.inside(self.ops.op("reshape", condition(variables), ()), loop)
+            loop.going = self.net.passed("loop_cond", going, loop)
+            return loop.close(variables, step([loop.sides(each)[1] for each in variables]))
+
+    def _room(self, count: Any, row: TensorType, sample: Callable[[], Value]) -> Value:
+        """Zeros for `count` rows. If their shape is open, the loop's first step is written once more to find it."""
+        if row.size is not None:
+            return self.ops.op("fill", [count, *row.shape or ()], row.dtype)
+        sizes = self.ops.op("concat", self.ops.op("reshape", self.ops.tensor(count, INT64), 1), self.ops.op("shape_of", sample()), axis=0)
+        return self.ops.op("fill", sizes, row.dtype)
+
+    def _starts(self, node: Node, first_step: Callable[[], list[Any]]) -> list[Value]:
+        starts = [self.wire(value) for value in node.given("init")]
+        for position, (start, result) in enumerate(zip(starts, node.outputs, strict=False)):
+            if isinstance(start, Items):
+                raise UnsupportedError("that carries a tensor array without a size")
+            if isinstance(start, Unwritten):
+                known = self.net.type(result)
+                row = TensorType(known.dtype, known.shape and known.shape[1:])
+                starts[position] = self._room(start.size, row, lambda p=position: self.ops.op("gather", first_step()[p], 0))  # type: ignore[misc]
+        return starts
+
+    def _params(self, wires: Sequence[Value], region: Region) -> list[Value]:
+        return [self._typed(*pair) for pair in zip(wires, region.params, strict=False)]
+
+    def _while(self, node: Node) -> list[Value]:
+        test, step = node.regions
+        return self._loop(
+            self._starts(node, lambda: self._region(node, step, [self.wire(value) for value in node.given("init")])),
+            lambda wires: self.ops.cast(self._region(node, test, self._params(wires, test))[0], BOOL),
+            lambda wires: self._region(node, step, self._params(wires, step)),
+        )
+
+    def _scan(self, node: Node) -> list[Value]:
+        """A loop over a counter, which writes its rows into zeros."""
+        ops, (region,), carried = self.ops, node.regions, len(node.given("init"))
+        xs = [self.wire(value) for value in node.given("xs")]
+        lengths = [node.attrs["length"], *map(self.wire, node.given("length"))]
+        length = ops.tensor(next((n for n in lengths if n is not None), None) if not xs else ops.size(xs[0], 0), INT64)
+
+        def body(state: Sequence[Any], position: Any) -> list[Any]:
+            return self._region(node, region, [*state, *(ops.op("gather", x, position) for x in xs)])
+
+        def first_step() -> list[Any]:
+            return body([self.wire(value) for value in node.given("init")], 0)
+
+        def step(wires: list[Value]) -> list[Any]:
+            count, *rest = wires
+            position = ops.op("sub", ops.op("sub", length, 1), count) if node.attrs["reverse"] else count
+            results = body(self._params(rest[:carried], region), position)
+            index, pairs = ops.op("reshape", position, 1), zip(rest[carried:], results[carried:], strict=True)
+            ys = [ops.op("scatter_update", room, index, ops.op("expand_dims", row, 0)) for room, row in pairs]
+            return [ops.op("add", count, 1), *results[:carried], *ys]
+
+        rows = list(enumerate(map(self.net.type, region.results)))[carried:]
+        rooms = [self._room(length, row, lambda p=p: first_step()[p]) for p, row in rows]  # type: ignore[misc]
+        starts = [self.net.constant(0, INT64), *self._starts(node, first_step), *rooms]
+        return self._loop(starts, lambda wires: ops.op("lt", wires[0], length), step)[1:]

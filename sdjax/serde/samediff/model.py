@@ -1,0 +1,52 @@
+"""A stored model as a file that Java SameDiff loads."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from sdjax.ir.errors import UnsupportedError, listing
+from sdjax.ir.graph import VariableType, ancestors
+from sdjax.ir.stored import StoredModel
+from sdjax.serde.samediff import rules as rules  # which registers them
+from sdjax.serde.samediff.control import Walk
+from sdjax.serde.samediff.encoding import encode
+from sdjax.serde.samediff.net import Net
+from sdjax.serde.samediff.training import write_training
+
+
+def to_bytes(
+    model: StoredModel,
+    *,
+    outputs: Any | Iterable[Any] | None = None,
+    save_updater_state: bool = True,
+    save_training_config: bool = True,
+) -> bytes:
+    """The FlatBuffer of a model. What Java cannot express is reported all at once.
+
+    Args:
+        outputs: Write only what these tensors need, without the training config.
+        save_updater_state: False leaves out the updater's state.
+        save_training_config: False leaves out the config and the updater's state.
+    """
+    graph = model.graph
+    if outputs is None:
+        roots = [*graph.outputs, *graph.losses, *graph.unconsumed()]
+        sources = [value for value in graph.values if value.kind is not VariableType.ARRAY and not value.inline]
+    else:
+        listed = [outputs] if isinstance(outputs, str) or hasattr(outputs, "name") else outputs
+        roots = [graph[getattr(each, "name", each)] for each in listed]
+        sources = [value for value in roots if value.kind is not VariableType.ARRAY]
+    walk = Walk(net := Net(graph))
+    for value in sources:
+        try:
+            net.declare(value)
+        except UnsupportedError as error:
+            walk.problems[f"a {value.kind} {error}"][value.name] = None
+    walk.write(ancestors(roots), named=True)
+    flat, problems = net.finished(), [f"{what}: {listing(where, 3)}" for what, where in walk.problems.items()]
+    flat.losses = [value.name for value in graph.losses if value.name in flat.variables]
+    if model.training is not None and save_training_config and outputs is None:
+        problems += write_training(flat, model.training, save_updater_state)
+    if problems:
+        lines = "".join(f"\n  {problem}" for problem in problems)
+        raise UnsupportedError(f"Java SameDiff cannot express:{lines}\nTo write only a part of the graph, pass outputs=.")
+    return encode(flat)

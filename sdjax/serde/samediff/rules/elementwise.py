@@ -1,0 +1,285 @@
+"""Element-wise ops, activations, conditions and random ops."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from sdjax.importers.samediff.entries import JavaOp
+from sdjax.importers.samediff.table import FOR_OP
+from sdjax.ir.dtypes import BOOL, FLOAT64, INT64
+from sdjax.ir.errors import UnsupportedError
+from sdjax.ir.graph import Value
+from sdjax.ops.conditions import Condition
+from sdjax.serde.samediff.writing import Writing, writes
+
+
+def _formulas(**formulas: Callable[..., Any]) -> None:
+    for name, formula in formulas.items():
+        writes(name)(formula)
+
+
+def _farther(relation: str) -> Callable[..., Any]:
+    return lambda n, x, y: n.op("where", n.op(relation, n.op("abs", x), n.op("abs", y)), x, y)
+
+
+def _numeric(op: str) -> Callable[..., Any]:
+    return lambda n, x, y, comparable: n.op(op, *(n.op("neq", each, comparable) for each in (x, y)))
+
+
+_formulas(
+    true_divide=lambda n, x, y: n.op("div", x, y),
+    rdiv=lambda n, x, y: n.op("div", y, x),
+    rsub=lambda n, x, y: n.op("sub", y, x),
+    pow_as_base=lambda n, x, y: n.op("pow", x, y),
+    cast=lambda n, x, dtype: n.cast(x, dtype),
+    cast_like=lambda n, x, like: n.cast(x, n.dtype),
+    assign=lambda n, x, y: n.op("broadcast_to", n.cast(y, n.dtype), n.op("shape_of", x)),
+    overwrite=lambda n, x, y: x if y is None else n.op("assign", x, y),
+    switch=lambda n, x, predicate, when: x if n.net.frame else _switch(n, x, predicate)[when],
+    check_numerics=lambda n, x, message: n.java("check_numerics", x, n.net.constant(np.array(message, object))),
+    require_true=lambda n, condition, message: n.java("Assert", n.op("reduce_all", condition)),
+    oldeq=lambda n, x, y: n.op("eq", x, y),
+    amax_pairwise=_farther("gt"),
+    amin_pairwise=_farther("lt"),
+    numeric_and=_numeric("logical_and"),
+    numeric_or=_numeric("logical_or"),
+    numeric_xor=_numeric("logical_xor"),
+    numeric_not=lambda n, x, comparable: n.op("eq", x, comparable),
+    axpy=lambda n, x, y, alpha: n.op("add", n.op("mul", x, alpha), y),
+    apply_gradient_descent=lambda n, x, gradient, learning_rate: n.op("sub", x, n.op("mul", gradient, learning_rate)),
+    mish=lambda n, x: n.op("mul", x, n.op("tanh", n.op("softplus", x))),
+    precise_gelu=lambda n, x: n.op("gelu", x, approximate="tanh"),
+    leaky_relu_derivative=lambda n, x, alpha: n.op("where", n.op("lt", x, 0), n.tensor(alpha, n.dtype), 1),
+    randomized_relu=lambda n, x, low, high: n.op("leaky_relu", x, (low + high) / 2),
+    dropout=lambda n, x, **_: x,  # Java's cannot be turned off outside training
+    eps_equals=lambda n, x, y, epsilon: n.op("logical_or", n.op("eq", x, y), n.op("lte", _distance(n, x, y), epsilon)),
+    replace_where=lambda n, x, replacement, condition: n.op("where", _matches(n, x, condition), replacement, x),
+    compare_and_set=lambda n, x, value, condition: n.op("replace_where", x, n.tensor(value, n.dtype), condition),
+    match_condition=lambda n, x, condition: _matches(n, x, condition),
+    match_condition_count=lambda n, x, condition, **along: n.op("count_non_zero", _matches(n, x, condition), **along),
+)
+
+
+def _switch(n: Writing, x: Value, predicate: Value) -> list[Value]:
+    return n.net.emit("switch", [x, n.op("reshape", predicate, ())], [n.dtype] * 2)
+
+
+def _distance(n: Writing, x: Any, y: Any) -> Value:
+    return n.op("sub", n.op("maximum", x, y), n.op("minimum", x, y))
+
+
+_RELATIONS = {"equals": "eq", "not_equals": "neq", "less_than": "lt", "greater_than": "gt"}
+_RELATIONS |= {"less_than_or_equal": "lte", "greater_than_or_equal": "gte", "eps_equals": "lte", "eps_not_equals": "gt"}
+
+
+def _matches(n: Writing, x: Value, condition: Condition) -> Value:
+    """Java's own conditions compare within a tolerance, and round their value for integers."""
+    kind, value, x = condition.kind, condition.value, x if n.is_float(x) else n.cast(x, FLOAT64)
+    if kind == "not_finite":
+        return n.op("logical_not", n.op("is_finite", x))
+    if kind.startswith("is_"):
+        return n.op(kind, x)
+    if kind.startswith("eps_"):
+        x, value = n.op("abs", n.op("sub", x, value)), condition.epsilon
+    return n.op(_RELATIONS[kind.removeprefix("abs_")], n.op("abs", x) if kind.startswith("abs_") else x, value)
+
+
+@writes("add", "mul", "maximum", "minimum", "bitwise_and", "bitwise_or", "bitwise_xor")
+def _on_booleans_too(n: Writing, x: Value, y: Value) -> Any:
+    if n.dtype != BOOL:
+        return n.plain()
+    return n.op("logical_xor" if "xor" in n.name else "logical_and" if n.name in ("mul", "minimum", "bitwise_and") else "logical_or", x, y)
+
+
+@writes("invert")
+def _invert(n: Writing, x: Value) -> Any:
+    return n.op("logical_not", x) if n.dtype == BOOL else n.op("bitwise_xor", x, n.tensor(-1, n.dtype))
+
+
+@writes("floor_div")
+def _floor_div(n: Writing, x: Value, y: Value) -> Any:
+    """Java's truncates integers."""
+    return n.plain() if n.is_float(x) else n.op("div", n.op("sub", x, n.op("floor_mod", x, y)), y)
+
+
+@writes("truncate_div")
+def _truncate_div(n: Writing, x: Value, y: Value) -> Any:
+    quotient = n.op("div", x, y)
+    return n.op("mul", n.op("sign", quotient), n.op("floor", n.op("abs", quotient))) if n.is_float(x) else quotient
+
+
+@writes("fmod", "remainder")
+def _remainder(n: Writing, x: Value, y: Value) -> Any:
+    if (number := n.known(y)) is not None and not number.ndim and n.is_float(x):
+        return n.java(FOR_OP[n.name].name, x, family=FOR_OP[n.name].family, number=FOR_OP[n.name].number, scalar=number)
+    quotient = n.op("truncate_div", x, y) if n.name == "fmod" else n.op("rint", n.op("div", x, y))
+    return n.op("sub", x, n.op("mul", quotient, y))
+
+
+@writes("pow")
+def _pow(n: Writing, x: Value, y: Value) -> Any:
+    if (number := n.known(y)) is not None and not number.ndim and n.is_float(x):
+        return n.java("pow", x, family=10, number=31, scalar=number, floats=[float(number)], properties={"pow": float(number)})
+    return n.plain()
+
+
+@writes("floor", "ceil", "round", "rint")
+def _rounded(n: Writing, x: Value, half_to_even: bool = False) -> Any:
+    return x if not n.is_float(x) else n.op("rint", x) if half_to_even else n.plain()
+
+
+@writes("is_nan", "is_infinite", "is_finite")
+def _special(n: Writing, x: Value) -> Any:
+    return n.plain() if n.is_float(x) else n.op("fill", n.op("shape_of", x), BOOL, n.name == "is_finite")
+
+
+@writes("log")
+def _log(n: Writing, x: Value, base: float | None) -> Any:
+    return n.plain() if base is None else n.op("div", n.op("log", x), math.log(base))
+
+
+@writes("clip", "clip_by_value")
+def _clip(n: Writing, x: Value, low: Value | None, high: Value | None) -> Any:
+    bounds = [n.known(each) for each in (low, high)]
+    if n.is_float(x) and all(each is not None and not each.ndim for each in bounds) and bounds[0] < bounds[1]:
+        properties = {"clipValueMin": float(bounds[0]), "clipValueMax": float(bounds[1])}
+        return n.java("ClipByValue", x, floats=list(properties.values()), properties=properties)
+    x = x if low is None else n.op("maximum", x, low)
+    return x if high is None else n.op("minimum", x, high)
+
+
+@writes("leaky_relu", "elu", "thresholded_relu", "step")
+def _with_property(n: Writing, x: Value, **number: Any) -> Any:
+    """Java's gradients read the number from a property."""
+    if not n.is_float(x):
+        above = n.cast(n.op("gt", x, number["cutoff"]), n.dtype)
+        return above if n.name == "step" else n.op("mul", x, above)
+    settings = {name: float(value) for name, value in number.items()}
+    return n.plain(java={"floats": list(settings.values()), "properties": settings})
+
+
+@writes("hard_sigmoid")
+def _hard_sigmoid(n: Writing, x: Value, alpha: float, beta: float) -> Any:
+    return n.plain() if (alpha, beta) == (0.2, 0.5) else n.op("clip", n.op("add", n.op("mul", x, alpha), beta), 0, 1)
+
+
+@writes("gelu")
+def _gelu(n: Writing, x: Value, approximate: str) -> Any:
+    if approximate == "sigmoid":
+        return n.plain()
+    if approximate == "none":
+        signed = n.op("erf", n.op("mul", x, math.sqrt(0.5)))
+    else:
+        signed = n.op("tanh", n.op("mul", n.op("add", x, n.op("mul", n.op("cube", x), 0.044715)), math.sqrt(2 / math.pi)))
+    return n.op("mul", n.op("mul", x, 0.5), n.op("add", signed, 1))
+
+
+@writes("crelu")
+def _crelu(n: Writing, x: Value, axis: int) -> Any:
+    return n.op("concat", n.op("relu", x), n.op("relu", n.op("neg", x)), axis=axis)
+
+
+@writes("prelu")
+def _prelu(n: Writing, x: Value, alpha: Value, shared_axes: Any) -> Any:
+    shared = n.axes(x, "shared_axes")
+    slopes = n.op("reshape", alpha, [1 if axis in shared else n.size(x, axis) for axis in range(1, n.rank(x))])
+    return n.op("sub", n.op("relu", x), n.op("mul", n.op("relu", n.op("neg", x)), slopes))
+
+
+@writes("softmax", "log_softmax", "softmax_derivative")
+def _softmax(n: Writing, axis: int, **_: Any) -> Any:
+    return n.plain(java={"properties": {"dimension": axis}} if n.name == "softmax" else {})
+
+
+def same_shapes(n: Writing, *operands: Value) -> list[Value]:
+    """The operands, broadcast against each other."""
+    shapes = {n.shape(x) for x in operands}
+    if len(shapes) == 1 and n.net.type(operands[0]).size is not None:
+        return list(operands)
+    joint = n.op("zeros_like", operands[0], "float32")
+    for x in operands[1:]:
+        joint = n.op("add", joint, n.op("zeros_like", x, "float32"))
+    whole = n.shape(joint) if n.net.type(joint).size is not None else None
+    return [x if whole is not None and n.shape(x) == whole else n.op("broadcast_to", x, n.op("shape_of", joint)) for x in operands]
+
+
+@writes("where")
+def _where(n: Writing, condition: Value, x: Value, y: Value) -> Any:
+    return n.java("select", *same_shapes(n, condition, x, y))
+
+
+@writes("select")
+def _select(n: Writing, condition: Value, x: Value, y: Value) -> Any:
+    if n.rank(condition) == 1 and n.rank(x) > 1:
+        condition = n.op("expand_dims", condition, tuple(range(1, n.rank(x))))
+    return n.op("where", condition, x, y)
+
+
+@writes("merge_add", "merge_avg", "merge_max")
+def _merged(n: Writing, inputs: list[Value]) -> Any:
+    total = inputs[0]
+    for x in inputs[1:]:
+        total = n.op("maximum" if n.name == "merge_max" else "add", total, x)
+    return n.op("div", total, len(inputs)) if n.name == "merge_avg" else total
+
+
+@writes("merge_max_index")
+def _merge_max_index(n: Writing, inputs: list[Value], dtype: Any) -> Any:
+    return n.op("argmax", n.op("stack", *same_shapes(n, *inputs), axis=0), 0)
+
+
+@writes("left_shift", "right_shift")
+def _shift(n: Writing, x: Value, shift: Value) -> Any:
+    return n.plain(shift=n.cast(shift, n.dtype))
+
+
+@writes("left_shift_cyclic", "right_shift_cyclic")
+def _rotate(n: Writing, x: Value, shift: Value) -> Any:
+    """Java's keep the sign of the part that moves right."""
+    width = 8 * n.dtype.itemsize
+    left = n.op("floor_mod", n.op("mul", n.cast(shift, INT64), 1 if n.name.startswith("left") else -1), width)
+    right = n.op("floor_mod", n.op("sub", width, left), width)
+    kept = n.op("invert", n.op("left_shift", n.op("broadcast_to", n.tensor(-1, n.dtype), n.op("shape_of", left)), left))
+    return n.op("bitwise_or", n.op("left_shift", x, left), n.op("bitwise_and", n.op("right_shift", x, right), kept))
+
+
+@writes("bits_hamming_distance")
+def _hamming(n: Writing, x: Value, y: Value) -> Any:
+    """Java's counts the sign extension to 64 bits too."""
+    bits, differing = 8 * n.net.dtype(x).itemsize, n.cast(n.op("bitwise_xor", x, y), INT64)
+    differing = differing if bits == 64 else n.op("bitwise_and", differing, 2**bits - 1)
+    return n.java("bits_hamming_distance", differing, n.op("zeros_like", differing))
+
+
+def _along_axes(op: str) -> Callable[..., Any]:
+    def write(n: Writing, x: Value, y: Value, axis: Any) -> Any:
+        if axis is not None and n.rank(y) != n.rank(x):
+            y = n.op("expand_dims", y, [each for each in range(n.rank(x)) if each not in n.axes(x)])
+        return n.op(op, x, y)
+
+    return write
+
+
+_formulas(
+    **{f"broadcast_{op}": _along_axes(op) for op in "add sub rsub mul div rdiv eq neq lt lte gt gte".split()},
+    **{f"broadcast_{end}": _along_axes(f"{end}imum") for end in ("max", "min")},
+    **{f"broadcast_a{end}": _along_axes(f"a{end}_pairwise") for end in ("max", "min")},
+    broadcast_copy=_along_axes("overwrite"),
+    random_uniform=lambda n, shape, **rest: n.op("uniform_of_shape", shape, **rest),
+    random_normal=lambda n, shape, **rest: n.op("normal_of_shape", shape, **rest),
+    random_exponential=lambda n, shape, **rest: n.op("exponential_of_shape", shape, **rest),
+    random_bernoulli=lambda n, shape, **rest: n.op("bernoulli_of_shape", shape, **rest),
+    random_log_normal=lambda n, shape, **rest: n.op("exp", n.op("normal_of_shape", shape, **rest)),
+    bernoulli_of_shape=lambda n, shape, p, dtype: n.op("lt", n.op("uniform_of_shape", shape), p),
+)
+
+
+@writes("random_normal_truncated", "random_binomial")
+def _distribution(n: Writing, **_: Any) -> Any:
+    entry: JavaOp = FOR_OP[n.name]
+    if not (shape := n.fixed("shape")):
+        raise UnsupportedError("with a scalar result")
+    properties = {"shape": [np.int64(size) for size in shape], "dataType": "DOUBLE"}
+    return n.plain(entry, dtypes=[FLOAT64], java={"properties": properties})
