@@ -19,14 +19,19 @@ from tests.java.calling import all_calls
 FIXTURES = Path(__file__).with_name("recorded.xz")
 
 
-def cotangent(like):
-    """Unequal weights for the elements of a result, whose weighted sum is what is differentiated."""
+def cotangent(like, call):
+    """Weights for the elements of a result, whose weighted sum is what is differentiated.
+
+    They are unequal, except for losses, whose gradients Java takes as if nothing came after them.
+    """
+    if "loss." in call.name:
+        return np.ones_like(like)
     return np.cos(np.arange(like.size) * 1.7 + 0.3).reshape(like.shape).astype(like.dtype)
 
 
-def gradients_in_java(sd, outputs, feeds):
+def gradients_in_java(sd, outputs, feeds, call):
     """Java differentiates only for the sake of a variable, so the float feeds become variables."""
-    terms = [sd.getVariable(k).mul(sd.constant(cotangent(v))).sum([]) for k, v in outputs.items() if v.dtype.kind == "f"]
+    terms = [sd.getVariable(k).mul(sd.constant(cotangent(v, call))).sum([]) for k, v in outputs.items() if v.dtype.kind == "f"]
     wrt = [name for name, array in feeds.items() if array.dtype.kind == "f"]
     if not terms or not wrt:
         return {}
@@ -46,7 +51,7 @@ def record(java, call):
         outputs = dict(sorted(sd.output(feeds, [result.name() for result in results]).items()))
         sd = call.in_java(java)[0]  # a run changes some ops' arguments
         found = {"feeds": feeds, "outputs": outputs, "file": np.frombuffer(sd.asFlatBuffers(True), np.uint8)}
-        found["gradients"] = {} if call.random else gradients_in_java(sd, outputs, feeds)
+        found["gradients"] = {} if call.random else gradients_in_java(sd, outputs, feeds, call)
         if found["gradients"]:
             backward = sd.getFunction("grad")
             found["backward_ops"] = sorted({op.opName() for op in backward.ops()})
@@ -73,7 +78,7 @@ def store(records):
     """One line of JSON and then the arrays, compressed together, since the files have most of their bytes in common."""
     data, seen = io.BytesIO(), set()
     for found in records.values():  # a gradient graph is kept only for the sake of a new op
-        if seen >= (ops := set(found.get("backward_ops", ()))):
+        if seen >= (ops := set(found.get("backward_ops", ()))) or "invoke" in ops:  # which calls a graph not saved
             found.pop("backward_file", None)
         seen |= ops
 

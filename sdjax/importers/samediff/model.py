@@ -55,10 +55,15 @@ def _live_nodes(flat: FlatGraph) -> list[FlatNode]:
     """Java's `whileLoop` leaves a counter behind, which is a merge with itself and can never run."""
     dead = {name for node in flat.nodes if node.op == "merge" for name in node.outputs if name in node.inputs}
     idle = {name for node in flat.nodes if node.op == "merge" and dead.intersection(node.outputs) for name in node.inputs}
-    nodes = [replace(node, op=ALIASES.get(node.op, node.op)) for node in flat.nodes if dead.isdisjoint(node.inputs)]
+    latest = {(node.name, *node.outputs): node for node in flat.nodes}  # as in Java, a node replaces its namesake
+    nodes = [replace(node, op=ALIASES.get(node.op, node.op)) for node in latest.values() if dead.isdisjoint(node.inputs)]
     for name in idle.difference(name for node in nodes for name in node.inputs):
         del flat.variables[name]
     return nodes
+
+
+def _frame(enter: FlatNode) -> str:
+    return str(enter.properties.get("frameName") or enter.ints[:1] or enter.name)
 
 
 class _Importer:
@@ -128,6 +133,12 @@ class _Importer:
         for name, key in tied.items():
             after = waits(self.flat.variables[name].after)
             yield FlowNode(key, "identity", (self.refs[name],), sources[name].origin, after)
+        # A loop lies wherever any of its inputs does, though Java leads only some of them through a branch's switch.
+        entries: dict[str, list[str]] = defaultdict(list)
+        for key, node in keys.items():
+            if node.op == "enter" and node.inputs and node.inputs[0] in self.refs:
+                entries[_frame(node)].append(f"$entry {key}")
+                yield FlowNode(f"$entry {key}", "identity", (self.refs[node.inputs[0]],), ForeignNode(FORMAT, "enter", key))
         for key, node in keys.items():
             if missing := [name for name in node.inputs if name not in self.refs]:
                 raise ModelFileError(f"in {self.budget.label}, nothing computes {missing[0]!r}, which {node.name!r} reads.")
@@ -136,7 +147,7 @@ class _Importer:
             if kind != "op" and len(inputs) != (2 if kind in ("switch", "merge") else 1):
                 raise ModelFileError(f"in {self.budget.label}, the {node.op} {node.name!r} has {len(inputs)} inputs.")
             after = waits([*node.after, *(name for output in node.outputs for name in self.flat.variables[output].after)])
-            after = tuple(name for name in after if name != key)
+            after = (*(name for name in after if name != key), *(entries[_frame(node)] if kind == "enter" else ()))
             yield FlowNode(key, cast(Kind, kind), inputs, ForeignNode(FORMAT, node.op, node.name), after, node)
 
     def emit(self, step: FlowNode, inputs: Sequence[Any]) -> Sequence[Any]:

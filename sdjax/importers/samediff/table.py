@@ -164,7 +164,7 @@ _REDUCTIONS = (
     *_custom("zero_fraction is_non_decreasing is_strictly_increasing l2_loss"),
     *_custom("clipbynorm:clip_by_norm -clipbyavgnorm:clip_by_avg_norm", ints="*axis", floats="clip_value"),
     *_custom("-normalize_moments", "counts sums squares", floats="shift"),
-    *_custom("evaluate_reduction_shape:reduction_shape", "shape axis", bools="keepdims"),
+    *_custom("-evaluate_reduction_shape:reduction_shape", "shape axis", bools="keepdims"),
     *_custom("segment_sum segment_prod segment_mean segment_max segment_min", "data segment_ids"),
     *_custom(
         "unsorted_segment_sum unsorted_segment_prod unsorted_segment_mean unsorted_segment_sqrt_n "
@@ -173,7 +173,7 @@ _REDUCTIONS = (
         ints="num_segments",
     ),
     *_custom("top_k", "x k", ints="k", bools="sorted"),
-    *_custom("in_top_k", "predictions targets k", ints="k"),
+    *_custom("-in_top_k", "predictions targets k", ints="k"),
     *_custom("nth_element", "x n", ints="reverse"),
     *_custom("histogram_fixed_width", "values value_range nbins", ints="nbins"),
     *_custom("confusion_matrix", "labels predictions weights", ints="num_classes"),
@@ -199,8 +199,8 @@ _LOSSES = (
     ),
     *_custom("softmax_cross_entropy_loss_with_logits:softmax_cross_entropy_with_logits", "logits labels", ints="axis"),
     *_custom("sparse_softmax_cross_entropy_loss_with_logits:sparse_softmax_cross_entropy", "labels logits"),
-    *_custom("weighted_cross_entropy_with_logits", "labels logits weights"),
-    *_custom("ctc_loss", "labels logits label_lengths logit_lengths", ints="blank_index"),
+    *_custom("-weighted_cross_entropy_with_logits", "labels logits weights"),
+    *_custom("-ctc_loss", "labels logits label_lengths logit_lengths", ints="blank_index"),
 )
 
 _MATRICES = (
@@ -247,7 +247,7 @@ _SHAPES = (
     *_custom("pad", "x padding", ints="mode", floats="constant"),
     *_custom("lin_space:linspace -linspace_random:linspace -linspace", "start stop number", floats="start stop"),
     *_custom(
-        "scatter_add scatter_sub scatter_mul scatter_div scatter_max scatter_min scatter_upd:scatter_update "
+        "scatter_add scatter_sub scatter_mul scatter_div scatter_max scatter_min -scatter_upd:scatter_update "
         "-scatter_update scatter_nd_add scatter_nd_sub scatter_nd_update",
         "ref indices updates",
     ),
@@ -290,9 +290,9 @@ _LAYERS = (
     *_custom("resize_area", "x size", bools="align_corners"),
     *_custom("image_resize", "x size", ints="method", bools="preserve_aspect_ratio antialias"),
     *_custom("crop_and_resize", "image crop_boxes box_indices crop_out_size", ints="=0", floats="extrapolation_value"),
-    *_custom("draw_bounding_boxes", "images boxes colors"),
+    *_custom("-draw_bounding_boxes", "images boxes colors"),
     *_custom(
-        "-non_max_suppression non_max_suppression_v3",
+        "-non_max_suppression -non_max_suppression_v3",
         "boxes scores max_out_size iou_threshold score_threshold",
         ints="max_out_size",
         floats="iou_threshold score_threshold",
@@ -315,10 +315,10 @@ _RANDOM = (
     *_custom("randomnormal:normal_of_shape -random_normal:normal_of_shape", "shape", floats="mean stddev"),
     *_custom("random_exponential:exponential_of_shape", "shape", floats="rate"),
     *_custom("random_bernoulli:bernoulli_of_shape", "shape", floats="p"),
-    *_custom("random_gamma", "shape alpha beta"),
-    *_custom("random_poisson", "shape rate"),
+    *_custom("-random_gamma", "shape alpha beta"),
+    *_custom("-random_poisson", "shape rate"),
     *_custom("random_shuffle"),
-    *_custom("random_crop", "x shape"),
+    *_custom("-random_crop", "x shape"),
 )
 
 ENTRIES = (*_ELEMENTWISE, *_REDUCTIONS, *_LOSSES, *_MATRICES, *_SHAPES, *_LAYERS, *_RANDOM)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap, defaultdict
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Container, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,10 +12,9 @@ from sdjax.ir.dtypes import BOOL, INT64
 from sdjax.ir.errors import UnsupportedError, printable
 from sdjax.ir.graph import IF, SCAN, WHILE, Node, Region, Value, ancestors
 from sdjax.ir.types import TensorType
-from sdjax.ops.context import MEASURE
 from sdjax.serde.samediff.net import Frame, Net
 from sdjax.serde.samediff.rules.lists import Items, Unwritten
-from sdjax.serde.samediff.writing import Writing, write_node
+from sdjax.serde.samediff.writing import Writing, measures, write_node
 
 _FAILED = object()  # in the place of a wire whose node has been reported
 
@@ -77,7 +76,8 @@ class _Loop(Frame):
 
 
 class Walk:
-    def __init__(self, net: Net) -> None:
+    def __init__(self, net: Net, read: Container[Value]) -> None:
+        self.read = read  # the tensors that ops read
         self.net, self.ops = net, Writing(net, "", {}, [])
         self.wires: MutableMapping[Value, Any] = {}
         self.problems: dict[str, dict[str, None]] = defaultdict(dict)  # the nodes that have each
@@ -89,7 +89,7 @@ class Walk:
         for node in nodes:
             inputs = [self.wire(value) for value in node.inputs]
             results: Sequence[Any] = [_FAILED] * len(node.outputs)
-            first = len(self.net.flat.nodes)
+            first, self.net.final = len(self.net.flat.nodes), named and node.outputs[0] not in self.read
             try:
                 with self.net.scratch.scope(node.outputs[0].name.strip("/") or node.op, absolute=True):
                     results = self._results(node, inputs)
@@ -106,8 +106,8 @@ class Walk:
         return self.net.name(wire, value.name) if isinstance(wire, Value) and not self.net.type(value).is_list else wire
 
     def _results(self, node: Node, inputs: list[Any]) -> Sequence[Any]:
-        if MEASURE in (each for each in node.attrs.values() if isinstance(each, str)):
-            return [None]  # Java finds sizes as it runs
+        if measures(node):
+            return [None]
         for position, (wire, value) in enumerate(zip(inputs, node.inputs, strict=True)):
             if wire is _FAILED:  # go on with a stand-in, so that all problems are found at once
                 if (known := self.net.type(value)).is_list or known.dtype is None:
@@ -164,7 +164,7 @@ class Walk:
     def _room(self, count: Any, row: TensorType, sample: Callable[[], Value]) -> Value:
         """Zeros for `count` rows. If their shape is open, the loop's first step is written once more to find it."""
         if row.size is not None:
-            return self.ops.op("fill", [count, *row.shape or ()], row.dtype)
+            return self.ops.op("fill", [count, *(row.shape or ())], row.dtype)
         sizes = self.ops.op("concat", self.ops.op("reshape", self.ops.tensor(count, INT64), 1), self.ops.op("shape_of", sample()), axis=0)
         return self.ops.op("fill", sizes, row.dtype)
 

@@ -55,6 +55,16 @@ def encode(graph: FlatGraph) -> bytes:
         raise UnsupportedError(f"the model is over 2 GiB, which a file for Java cannot be.{advice}") from None
 
 
+def _loadable(node: FlatNode) -> list[FlatNode]:
+    """Release 1.0.0-M2.1 looks up the inputs of an lstmLayer before it has entered them, and so loads none of its own.
+
+    An earlier node of the same name enters them, and is then replaced.
+    """
+    if node.op != "lstmLayer":
+        return [node]
+    return [FlatNode(node.name, "identity_n", Family.CUSTOM, 0, node.inputs, node.outputs), node]
+
+
 class _Encoder:
     def __init__(self, graph: FlatGraph, size: int) -> None:
         self.graph, self.builder = graph, flatbuffers.Builder(size)
@@ -71,7 +81,7 @@ class _Encoder:
         ]
         root = {
             1: self.tables([self.variable(each) for each in graph.variables.values()]),
-            2: self.tables([self.node(each) for each in graph.nodes]),
+            2: self.tables([self.node(each) for node in graph.nodes for each in _loadable(node)]),
             4: self.table({}, {0: ("Int64", -1), 3: ("Int8", 3)}),
             5: self.texts([v.name for v in graph.variables.values() if v.kind is VariableType.PLACEHOLDER]),
             6: self.texts(graph.losses),

@@ -35,14 +35,16 @@ def to_bytes(
         listed = [outputs] if isinstance(outputs, str) or hasattr(outputs, "name") else outputs
         roots = [graph[getattr(each, "name", each)] for each in listed]
         sources = [value for value in roots if value.kind is not VariableType.ARRAY]
-    walk = Walk(net := Net(graph))
+    nodes = ancestors(roots)
+    walk = Walk(net := Net(graph), {value for node in nodes for value in node.inputs})
     for value in sources:
         try:
             net.declare(value)
         except UnsupportedError as error:
             walk.problems[f"a {value.kind} {error}"][value.name] = None
-    walk.write(ancestors(roots), named=True)
-    flat, problems = net.finished(), [f"{what}: {listing(where, 3)}" for what, where in walk.problems.items()]
+    walk.write(nodes, named=True)
+    flat = net.finished(value.name for value in sources)
+    problems = [f"{what}: {listing(where, 3)}" for what, where in walk.problems.items()]
     flat.losses = [value.name for value in graph.losses if value.name in flat.variables]
     if model.training is not None and save_training_config and outputs is None:
         problems += write_training(flat, model.training, save_updater_state)

@@ -6,7 +6,7 @@ from, so each wire that a `Frame` uses has to be led into it.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,7 @@ class Net:
         self.flat = FlatGraph()
         self.frame: Frame | None = None
         self.frames: dict[str, Frame | None] = {}  # of the computed variables
+        self.final = False  # whether nothing reads the results of the node that is being written
         self.renamed: dict[str, str] = {}
         # Rules build ops of ours here, which gives their results types.
         self.scratch = Builder(Graph())
@@ -60,7 +61,7 @@ class Net:
         return self.scratch.stored(self.scratch.name(None, "constant"), VariableType.CONSTANT, array, ORIGIN)
 
     def retyped(self, wire: Value, known: TensorType) -> Value:
-        return Value(wire.name, VariableType.ARRAY, ORIGIN, known._replace(weak=False))
+        return Value(self.declare(wire), VariableType.ARRAY, ORIGIN, known._replace(weak=False))
 
     def declare(self, value: Value) -> str:
         """Enter a stored tensor or a placeholder, unless it is there."""
@@ -111,7 +112,7 @@ class Net:
 
     def emit(self, op: str, inputs: Sequence[Value], dtypes: Sequence[DType], /, **fields: Any) -> list[Value]:
         """The results of a new op of Java's in the open frame. Stored tensors can be read from anywhere."""
-        stored = [wire.name not in self.frames and wire.kind is not VariableType.PLACEHOLDER for wire in inputs]
+        stored = [self.flat.variables[self.declare(wire)].array is not None for wire in inputs]
         random = "random" in op or fields.get("family") == Family.RANDOM
         if self.frame is None or (all(stored) and not random):
             return self.add(op, inputs, dtypes, None, **fields)
@@ -128,7 +129,20 @@ class Net:
         self.renamed[wire.name] = name
         return wire
 
-    def finished(self) -> FlatGraph:
+    def _prune(self, kept: Iterable[str]) -> None:
+        """Drop what rules built only to know its type."""
+        makers = {name: node for node in self.flat.nodes for name in node.outputs}
+        live, pending = set[str](), [*kept, *self.renamed]
+        while pending:
+            if (name := pending.pop()) not in live:
+                live.add(name)
+                pending += [*makers[name].inputs, *makers[name].outputs, *makers[name].after] if name in makers else []
+        self.flat.nodes = [node for node in self.flat.nodes if node.outputs[0] in live]
+        self.flat.variables = {name: each for name, each in self.flat.variables.items() if name in live}
+
+    def finished(self, sources: Iterable[str]) -> FlatGraph:
+        self._prune(sources)
+
         def final(name: str) -> str:
             return self.renamed.get(name, name)
 

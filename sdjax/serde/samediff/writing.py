@@ -16,7 +16,9 @@ from sdjax.ir.errors import UnsupportedError
 from sdjax.ir.graph import Node, Value
 from sdjax.ir.types import Shape, TensorType
 from sdjax.ops import OPS
-from sdjax.ops.promotion import Weak, common_dtype
+from sdjax.ops.context import MEASURE
+from sdjax.ops.promotion import Weak
+from sdjax.ops.promotion import _common_dtype as common_dtype
 from sdjax.serde.samediff.net import ORIGIN, Net
 
 Rule: TypeAlias = Callable[..., Any]  # given the `Writing` and the op's arguments by keyword, it gives the results
@@ -35,6 +37,11 @@ def writes(*ops: str) -> Callable[[Rule], Rule]:
         return rule
 
     return register
+
+
+def measures(node: Node) -> bool:
+    """Whether the node only finds the sizes of another's results, which Java does as it runs."""
+    return any(isinstance(each, str) and each == MEASURE for each in node.attrs.values())
 
 
 def write_node(net: Net, node: Node, inputs: Sequence[Any]) -> list[Any]:
@@ -84,10 +91,12 @@ class Writing:
         node = self.net.scratch.node(OPS[op], args, kwargs, ORIGIN)
         return write_node(self.net, node, [self._wire(value) for value in node.inputs])
 
-    def _wire(self, value: Value) -> Value:
+    def _wire(self, value: Value) -> Value | None:
         """The builder stacks a list that holds tensors."""
         if (node := value.node) is None:
             return value
+        if measures(node):
+            return None
         return write_node(self.net, node, [self._wire(each) for each in node.inputs])[node.outputs.index(value)]
 
     def op(self, op: str, /, *args: Any, **kwargs: Any) -> Value:
@@ -172,6 +181,7 @@ class Writing:
             fields["dimensions"], keep = list(attrs["axis"] or [_EVERY_AXIS]), attrs["keepdims"]
             fields["bools"] = [keep, True] if entry.family in _FLAGGED else []
             fields["properties"] = {"keepDims": keep} | fields.get("properties", {})
+        inputs += fields.pop("inputs", ())
         if entry.family in _IN_RESULT_DTYPE:
             inputs[0] = self.cast(inputs[0], self.dtype)
         results = [np.dtype(each) for each in dtypes] or [each.dtype or self.dtype for each in self.types]

@@ -50,6 +50,7 @@ _formulas(
     axpy=lambda n, x, y, alpha: n.op("add", n.op("mul", x, alpha), y),
     apply_gradient_descent=lambda n, x, gradient, learning_rate: n.op("sub", x, n.op("mul", gradient, learning_rate)),
     mish=lambda n, x: n.op("mul", x, n.op("tanh", n.op("softplus", x))),
+    log_sigmoid=lambda n, x: n.op("neg", n.op("softplus", n.op("neg", x))),
     precise_gelu=lambda n, x: n.op("gelu", x, approximate="tanh"),
     leaky_relu_derivative=lambda n, x, alpha: n.op("where", n.op("lt", x, 0), n.tensor(alpha, n.dtype), 1),
     randomized_relu=lambda n, x, low, high: n.op("leaky_relu", x, (low + high) / 2),
@@ -88,8 +89,10 @@ def _matches(n: Writing, x: Value, condition: Condition) -> Value:
 
 @writes("add", "mul", "maximum", "minimum", "bitwise_and", "bitwise_or", "bitwise_xor")
 def _on_booleans_too(n: Writing, x: Value, y: Value) -> Any:
+    if n.name in ("maximum", "minimum") and n.is_float(x) and n.known(x) is None and n.known(y) is None:
+        x, y = same_shapes(n, x, y)  # Java's gradient is wrong for an operand that is broadcast
     if n.dtype != BOOL:
-        return n.plain()
+        return n.plain(x=x, y=y)
     return n.op("logical_xor" if "xor" in n.name else "logical_and" if n.name in ("mul", "minimum", "bitwise_and") else "logical_or", x, y)
 
 
@@ -160,6 +163,13 @@ def _with_property(n: Writing, x: Value, **number: Any) -> Any:
     return n.plain(java={"floats": list(settings.values()), "properties": settings})
 
 
+@writes("softplus")
+def _softplus(n: Writing, x: Value) -> Any:
+    """Java's overflows, so it gets only the part of x up to where the function is x itself."""
+    limit = 10 if n.dtype.itemsize == 2 else 40
+    return n.op("add", n.plain(x=n.op("minimum", x, limit))[0], n.op("relu", n.op("sub", x, limit)))
+
+
 @writes("hard_sigmoid")
 def _hard_sigmoid(n: Writing, x: Value, alpha: float, beta: float) -> Any:
     return n.plain() if (alpha, beta) == (0.2, 0.5) else n.op("clip", n.op("add", n.op("mul", x, alpha), beta), 0, 1)
@@ -188,9 +198,21 @@ def _prelu(n: Writing, x: Value, alpha: Value, shared_axes: Any) -> Any:
     return n.op("sub", n.op("relu", x), n.op("mul", n.op("relu", n.op("neg", x)), slopes))
 
 
-@writes("softmax", "log_softmax", "softmax_derivative")
-def _softmax(n: Writing, axis: int, **_: Any) -> Any:
-    return n.plain(java={"properties": {"dimension": axis}} if n.name == "softmax" else {})
+@writes("softmax")
+def _softmax(n: Writing, x: Value, axis: int) -> Any:
+    return n.plain(java={"properties": {"dimension": axis}})
+
+
+@writes("log_softmax")
+def _log_softmax(n: Writing, x: Value, axis: int) -> Any:
+    """Java's underflows."""
+    shifted = n.op("sub", x, n.op("stop_gradient", n.op("reduce_max", x, axis, keepdims=True)))
+    return n.op("sub", shifted, n.op("log", n.op("reduce_sum", n.op("exp", shifted), axis, keepdims=True)))
+
+
+@writes("trailing_softmax")
+def _trailing_softmax(n: Writing, x: Value, axis: int, log: bool) -> Any:
+    return n.op("reshape", n.op("log_softmax" if log else "softmax", n.op("as_matrix", x, axis)), n.sizes(x))
 
 
 def same_shapes(n: Writing, *operands: Value) -> list[Value]:
@@ -203,6 +225,11 @@ def same_shapes(n: Writing, *operands: Value) -> list[Value]:
         joint = n.op("add", joint, n.op("zeros_like", x, "float32"))
     whole = n.shape(joint) if n.net.type(joint).size is not None else None
     return [x if whole is not None and n.shape(x) == whole else n.op("broadcast_to", x, n.op("shape_of", joint)) for x in operands]
+
+
+@writes("polygamma", "zeta", "betainc", "igamma", "igammac", "cross")
+def _without_broadcasting(n: Writing, **operands: Value) -> Any:
+    return n.plain(**dict(zip(operands, same_shapes(n, *operands.values()), strict=True)))
 
 
 @writes("where")
@@ -274,6 +301,13 @@ _formulas(
     random_log_normal=lambda n, shape, **rest: n.op("exp", n.op("normal_of_shape", shape, **rest)),
     bernoulli_of_shape=lambda n, shape, p, dtype: n.op("lt", n.op("uniform_of_shape", shape), p),
 )
+
+
+@writes("uniform_of_shape")
+def _uniform(n: Writing, **_: Any) -> Any:
+    if n.dtype.kind != "f":
+        raise UnsupportedError("of integers")
+    return n.plain()
 
 
 @writes("random_normal_truncated", "random_binomial")

@@ -23,6 +23,8 @@ def _wrapped(n: Writing, indices: Value, x: Value, axis: int) -> Value:
 @writes("gather")
 def _gather(n: Writing, x: Value, indices: Value, axis: Any) -> Any:
     axis = n.fixed("axis") if n.shape(x) is None else n.axes(x)[0]
+    if n.kind(x) == "b":
+        return n.op("gather", n.cast(x, "int8"), indices, axis)
     return n.java("gather", x, _wrapped(n, indices, x, axis), ints=[axis], properties={"jaxis": axis})
 
 
@@ -185,6 +187,8 @@ def _scatter(n: Writing, ref: Value, indices: Value, updates: Value) -> Any:
     if n.shape(indices) != (1,) or n.shape(updates) in (None, ()):
         updates = n.op("reshape", n.op("broadcast_to", updates, [*n.sizes(indices), *row]), [-1, *row])
     indices = _wrapped(n, n.op("reshape", indices, -1), ref, 0)
+    if n.name == "scatter_update":  # whose own kernel is another op altogether
+        return n.java("scatter_nd_update", ref, n.op("expand_dims", indices, 1), updates, bools=[True])
     return n.plain(indices=indices, updates=updates, java={"bools": [True]})
 
 
@@ -230,7 +234,9 @@ def _boolean_mask(n: Writing, x: Value, mask: Value, axis: Any, size: Any) -> An
 
 
 @writes("unique", "unique_with_counts", "set_difference", "dynamic_partition")
-def _sifted(n: Writing, size: Any, **_: Any) -> Any:
+def _sifted(n: Writing, x: Value, size: Any, **_: Any) -> Any:
+    if n.name.startswith("unique") and n.rank(x) != 1:
+        raise UnsupportedError("on other than a vector")
     _unsized(size)
     return n.plain(java={"properties": {"numPartitions": len(n.types)}} if n.name == "dynamic_partition" else {})
 

@@ -50,6 +50,14 @@ def _layer_norm(n: Writing, x: Value, gain: Any, bias: Any, channels_first: bool
     return _affine(n, n.op("standardize", x, channels if isinstance(axis, str) else axis, epsilon=epsilon), channels, gain, bias)
 
 
+@writes("trailing_layer_norm")
+def _trailing_layer_norm(n: Writing, x: Value, gain: Value, bias: Any, axis: int, epsilon: float) -> Any:
+    mean, variance = n.build("moments", x, tuple(range(n.axes(x)[0], n.rank(x))), keepdims=True)
+    scale = n.op("rsqrt", n.op("add", variance, epsilon))
+    result = n.op("mul", n.op("mul", n.op("sub", x, mean), scale), gain)
+    return result if bias is None else n.op("add", result, bias), mean, scale
+
+
 @writes("rms_norm")
 def _rms_norm(n: Writing, x: Value, gain: Value | None, axis: Any, epsilon: float) -> Any:
     return _affine(n, _over_root(n, x, n.op("reduce_mean", n.op("square", x), axis, keepdims=True), epsilon), n.axes(x), gain, None)
@@ -195,8 +203,8 @@ def _lstm_block(n: Writing, x: Value, weights: Value, data_format: RnnDataFormat
 
 
 @writes("gru")
-def _gru(n: Writing, wx: Value, biases: Any, **_: Any) -> Any:
-    return n.plain(biases=_zeros(n, biases, n.size(wx, 1)))
+def _gru(n: Writing, x: Value, h_last: Value, wx: Value, wh: Value, biases: Any) -> Any:
+    return n.plain(h_last=n.op("broadcast_to", h_last, [n.size(x, 1), n.size(wh, 0)]), biases=_zeros(n, biases, n.size(wx, 1)))
 
 
 @writes("gru_cell")
@@ -206,6 +214,8 @@ def _gru_cell(n: Writing, ru_weight: Value, c_weight: Value, ru_bias: Any, c_bia
 
 @writes("sru", "sru_cell")
 def _sru(n: Writing, x: Value, bias: Any, **given: Any) -> Any:
+    if n.name == "sru" and given["mask"] is None:
+        return n.build("sru", **n.arguments | {"mask": n.op("fill", n.sizes(x)[:2], n.dtype, 1)})
     state = {"initial_c": _zeros(n, given["initial_c"], *n.sizes(x)[:2])} if n.name == "sru" else {}
     return n.plain(bias=_zeros(n, bias, n.op("mul", n.size(x, 1), 2)), **state)
 
@@ -218,6 +228,8 @@ def _adjust(n: Writing, x: Value, axis: int = -1, **amount: Value) -> Any:
 @writes("image_resize", "resize_bicubic", "resize_area", "resize_bilinear", "resize_nearest_neighbor")
 def _resize(n: Writing, x: Value, size: Any, preserve_aspect_ratio: bool = False, **_: Any) -> Any:
     """Most of Java's give float32."""
+    if n.rank(x) == 3:
+        return n.op("squeeze", n.op(n.name, **n.arguments | {"x": n.op("expand_dims", x, 0)}), 0)
     if preserve_aspect_ratio:
         if None in (size := (n.types[0].shape or (None,) * 3)[-3:-1]):
             raise UnsupportedError("that keeps the aspect ratio of an image of open size")
@@ -232,14 +244,3 @@ def _crop_and_resize(n: Writing, image: Value, crop_boxes: Value, method: str, *
     return n.plain(image=n.cast(image, n.dtype), crop_boxes=n.cast(crop_boxes, n.dtype), java={"ints": [method == "nearest"]})
 
 
-@writes("non_max_suppression", "non_max_suppression_v3")
-def _suppression(n: Writing, boxes: Value, scores: Value, size: Any, score_threshold: Any, **limits: Any) -> Any:
-    """Only Java's version 3 has no more results than boxes kept. It wants scores above the threshold."""
-    if n.name == "non_max_suppression":
-        score_threshold = np.nextafter(np.float32(n.fixed("score_threshold")), np.float32(-np.inf))
-    numbers = n.tensor(limits["max_out_size"], "int32"), *(n.tensor(each, FLOAT32) for each in (limits["iou_threshold"], score_threshold))
-    kept = n.java("non_max_suppression_v3", n.cast(boxes, FLOAT32), n.cast(scores, FLOAT32), *numbers)
-    if size is None:
-        return kept
-    kept, size = n.net.retyped(kept, kept.type._replace(shape=(None,))), n.op("reshape", n.tensor(size, "int64"), 1)
-    return n.op("slice", n.op("concat", kept, n.op("fill", size, n.dtype, -1), axis=0), 0, size)

@@ -126,7 +126,7 @@ def _tri(n: Writing, dtype: Any, rows: Any, columns: Any, diagonal: Any) -> Any:
 
 @writes("triu", "matrix_band_part")
 def _band(n: Writing, x: Value, **limits: Any) -> Any:
-    rows, columns = n.size(x, -2), n.size(x, -1)
+    rows, columns = n.size(x, -min(n.rank(x), 2)), n.size(x, -1)
     offsets = n.op("sub", n.op("range", 0, columns), n.op("expand_dims", n.op("range", 0, rows), 1))
     if n.name == "triu":
         kept = n.op("gte", offsets, limits["diagonal"])
@@ -155,7 +155,7 @@ def _qr(n: Writing, x: Value, full: bool) -> Any:
 
 @writes("svd")
 def _svd(n: Writing, x: Value, full_uv: bool, compute_uv: bool, switch_num: int) -> Any:
-    return n.net.emit("svd", [x], [n.dtype] * len(n.types), ints=[full_uv, compute_uv, switch_num])
+    return n.net.emit("svd", [x], [n.dtype] * len(n.types), ints=[full_uv, compute_uv, switch_num], properties={"computeUv": compute_uv})
 
 
 @writes("lu")
@@ -167,9 +167,15 @@ def _lu(n: Writing, x: Value, permutation_dtype: Any) -> Any:
 def _lstsq(n: Writing, matrix: Value, rhs: Value, l2_regularizer: float, fast: bool) -> Any:
     if not fast:
         raise UnsupportedError("with fast=False")
+    if n.rank(rhs) != n.rank(matrix):
+        raise UnsupportedError("on operands of two ranks")
     return n.java("lstsq", matrix, rhs, floats=[l2_regularizer], bools=[True])
 
 
-@writes("triangular_solve")
-def _triangular_solve(n: Writing, matrix: Value, rhs: Value, lower: bool, adjoint: bool) -> Any:
-    return n.plain(matrix=n.op("matrix_band_part", matrix, *((-1, 0) if lower else (0, -1))))
+@writes("solve", "triangular_solve")
+def _solve(n: Writing, matrix: Value, rhs: Value, **flags: bool) -> Any:
+    if n.rank(rhs) == 1:
+        return n.op("squeeze", n.op(n.name, matrix, n.op("expand_dims", rhs, 1), **flags), -1)
+    if "lower" in flags:
+        matrix = n.op("matrix_band_part", matrix, *((-1, 0) if flags["lower"] else (0, -1)))
+    return n.plain(matrix=_broadcast_batches(n, matrix, rhs), rhs=_broadcast_batches(n, rhs, matrix))

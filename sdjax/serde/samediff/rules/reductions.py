@@ -30,7 +30,20 @@ def _reduction(n: Writing, x: Value, axis: Any, keepdims: bool, **more: Any) -> 
     if n.name in ("norm1", "normmax", "squared_norm") and not n.is_float(x):
         terms = n.op("square" if n.name == "squared_norm" else "abs", n.cast(x, n.dtype))
         return n.op("reduce_max" if n.name == "normmax" else "reduce_sum", terms, axis=axis, keepdims=keepdims)
-    return n.plain(java={"properties": {"biasCorrected": more["bias_corrected"]}} if "bias_corrected" in more else {})
+    if more.get("bias_corrected") is False:  # which Java forgets as it loads
+        x = n.cast(x, n.dtype)
+        centred = n.op("sub", x, n.op("reduce_mean", x, axis=axis, keepdims=True))
+        spread = n.op("reduce_mean", n.op("square", centred), axis=axis, keepdims=keepdims)
+        return spread if n.name == "variance" else n.op("sqrt", spread)
+    if axis is None:
+        return n.plain()
+    if (shape := n.shape(x)) is None and min(n.fixed("axis")) < 0:  # only in an input may axes be negative
+        return n.plain(axis=None, java={"inputs": [n.tensor(n.fixed("axis"), _INT32)]})
+    axes = tuple(sorted(n.axes(x)))
+    if shape is not None and len(shape) == 2 and len(axes) == 1 and shape[axes[0]] in (None, 1):
+        # Java crashes on a matrix with one element to reduce.
+        return n.op("squeeze", n.op(n.name, n.op("expand_dims", x, 0), axis=axes[0] + 1, keepdims=keepdims, **more), 0)
+    return n.plain(axis=axes)
 
 
 @writes("has_nan", "has_inf")
@@ -52,11 +65,16 @@ def _log_sum_exp(n: Writing, x: Value, axis: Any, keepdims: bool) -> Any:
     return n.op("add", n.op("log", total), n.op("reduce_sum", shift, axis=axis, keepdims=keepdims))
 
 
+def x_log_y(n: Writing, x: Value, y: Value) -> Value:
+    """x ln y, in which 0 ln 0 is 0."""
+    both_zero = n.op("logical_and", n.op("eq", x, 0), n.op("eq", y, 0))
+    return n.op("mul", x, n.op("log", n.op("add", y, n.cast(both_zero, n.dtype))))
+
+
 @writes("entropy", "shannon_entropy", "log_entropy")
 def _entropy(n: Writing, x: Value, base: float = math.e, **along: Any) -> Any:
     """Java's give NaN for 0 ln 0."""
-    terms = n.op("mul", x, n.op("log", n.op("add", x, n.cast(n.op("eq", x, 0), n.dtype))))
-    total = n.op("div", n.op("reduce_sum", terms, **along), -math.log(2 if n.name == "shannon_entropy" else base))
+    total = n.op("div", n.op("reduce_sum", x_log_y(n, x, x), **along), -math.log(2 if n.name == "shannon_entropy" else base))
     return n.op("log", total) if n.name == "log_entropy" else total
 
 
@@ -68,7 +86,7 @@ def _position(n: Writing, x: Value, axis: Any, keepdims: bool, last: bool) -> An
         count = n.op("reduce_sum", n.op("ones_like", x, INT64), axis=axis, keepdims=keepdims)
         return n.op("sub", n.op("sub", count, 1), n.op(n.name, n.op("reverse", x, axis=axis), axis=axis, keepdims=keepdims))
     x = n.cast(x, _INT32) if n.kind(x) == "b" else x
-    return n.plain(x=x, axis=axis and tuple(sorted(n.axes(x))), java={"bools": [keepdims], "dtypes": [INT64]})
+    return n.plain(x=x, axis=tuple(sorted(n.axes(x))) if axis or keepdims else None, java={"bools": [keepdims], "dtypes": [INT64]})
 
 
 @writes("iamax", "iamin")
@@ -123,7 +141,7 @@ def _pair(n: Writing, x: Value, y: Value, axis: Any) -> Any:
 def _distance(n: Writing, x: Value, y: Value, eps: float = 0.0, **along: Any) -> Any:
     """Java's own do not broadcast, and give NaN for zero vectors."""
     if n.name == "hamming_distance":
-        return n.op("count_non_zero", n.op("neq", x, y), **along)
+        return n.op("reduce_mean", n.cast(n.op("neq", x, y), n.dtype), **along)
     if n.name == "count_not_close":
         return n.op("count_zero", n.op("eps_equals", x, y, eps), **along)
     x, y = n.cast(x, n.dtype), n.cast(y, n.dtype)
@@ -151,12 +169,14 @@ def _clip_by_norm(n: Writing, x: Value, clip_value: float, axis: Any) -> Any:
     norm = n.op("norm2", x, axis=axis, keepdims=True)
     if n.name == "clip_by_avg_norm":
         norm = n.op("div", norm, n.cast(n.op("div", n.op("size", x), n.op("size", norm)), n.dtype))
+    if clip_value == math.inf:
+        return x
     return n.op("mul", x, n.op("divide_no_nan", clip_value, n.op("maximum", norm, clip_value)))
 
 
 @writes("cumsum", "cumprod")
 def _cumulative(n: Writing, x: Value, axis: Any, exclusive: bool, reverse: bool) -> Any:
-    properties = {"exclusive": exclusive, "reverse": reverse}
+    properties = {"exclusive": int(exclusive), "reverse": int(reverse)}
     if n.fixed("axis") == ():
         raise UnsupportedError("over no axes")
     return n.plain(x=n.cast(x, n.dtype), axis=axis and tuple(sorted(n.axes(x))), java={"properties": properties})
@@ -172,13 +192,19 @@ def _last(n: Writing, x: Value, axis: int) -> tuple[Value, Any]:
 
 @writes("top_k")
 def _top_k(n: Writing, x: Value, k: Any, axis: int, largest: bool, sorted: bool) -> Any:
+    if not sorted or not n.is_float(x):  # Java repeats an index for elements that are equal
+        raise UnsupportedError("on integers, or with sorted=False")
     rows, swap = _last(n, x, axis)
-    keys = n.cast(rows, FLOAT64) if not n.is_float(x) else rows
-    inputs, ints = ([n.tensor(k, _INT32)], []) if isinstance(k, Value) else ([], [k])
-    dtypes = [n.net.dtype(keys), INT64]
-    found = n.net.emit("top_k", [keys if largest else n.op("neg", keys), *inputs], dtypes, ints=ints, bools=[True])
+    keys = rows if largest else n.op("neg", rows)
+    found = n.net.emit("top_k", [keys], [n.dtype, INT64], ints=[n.fixed("k")], bools=[True])
     values, indices = (n.net.retyped(each, each.type._replace(shape=(None,) * n.rank(x))) for each in found)
     return swap(values if largest else n.op("neg", values)), swap(indices)
+
+
+@writes("in_top_k")
+def _in_top_k(n: Writing, predictions: Value, targets: Value, k: Any) -> Any:
+    own = n.op("reduce_sum", n.op("mul", predictions, n.op("one_hot", targets, n.size(predictions, -1), dtype=n.net.dtype(predictions))), -1, keepdims=True)
+    return n.op("lt", n.op("count_non_zero", n.op("gt", predictions, own), -1), k)
 
 
 @writes("sort", "argsort")

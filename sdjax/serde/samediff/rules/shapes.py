@@ -24,6 +24,8 @@ def _vector(n: Writing, sizes: Any) -> Value:
 def _fill(n: Writing, shape: Any, dtype: Any, value: Any = 0) -> Any:
     if (sizes := n.known(shape)) is not None and np.prod(sizes) <= 1:
         return n.tensor(np.full(sizes, value), dtype)
+    if dtype == np.bool_:
+        return n.op("fill", shape, "int8", int(value))
     return n.java("fill", _vector(n, shape), n.tensor(value, dtype), dtypes=[dtype])
 
 
@@ -178,6 +180,11 @@ def _split(n: Writing, x: Value, sizes: Any, axis: Any, num_split: Any, ragged: 
         if isinstance(total := n.size(x, axis), Value):
             raise UnsupportedError("with ragged=True along an open axis")
         sizes = np.diff(np.minimum(np.arange(count + 1) * -(-total // count), total))
+    if sizes is not None:  # Java takes no -1
+        given = n.op("maximum", _vector(n, sizes), 0)
+        rest = n.op("sub", n.size(x, axis), n.op("reduce_sum", given))
+        known = n.known(sizes)
+        sizes = sizes if known is not None and -1 not in known else n.op("add", given, n.op("mul", n.op("lt", _vector(n, sizes), 0), rest))
     inputs, ints = ([], [count, axis]) if sizes is None else ([_vector(n, sizes)], [axis])
     return n.net.emit("split_v" if inputs else "split", [x, *inputs], [n.dtype] * count, ints=ints, properties=properties)
 
@@ -212,10 +219,10 @@ def _reverse(n: Writing, x: Value, axis: Any) -> Any:
 
 
 @writes("reverse_sequence")
-def _reverse_sequence(n: Writing, x: Value, seq_axis: int, batch_axis: int, **_: Any) -> Any:
+def _reverse_sequence(n: Writing, x: Value, seq_lengths: Value, seq_axis: int, batch_axis: int) -> Any:
     (seq_axis,), (batch_axis,) = n.axes(x, "seq_axis"), n.axes(x, "batch_axis")
     properties = {"seqDim": seq_axis, "batchDim": batch_axis}
-    return n.plain(seq_axis=seq_axis, batch_axis=batch_axis, java={"properties": properties})
+    return n.plain(seq_lengths=n.cast(seq_lengths, INT64), seq_axis=seq_axis, batch_axis=batch_axis, java={"properties": properties})
 
 
 @writes("pad", "mirror_pad")

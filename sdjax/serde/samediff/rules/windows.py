@@ -154,18 +154,16 @@ def _pool_1d(n: Writing, x: Value, kernel: Any, stride: Any, dilation: Any, padd
     return n.op("squeeze", n.op(n.name.replace("1d", "2d"), n.op("expand_dims", x, axis), (1, *kernel), **attrs, **more), axis)
 
 
-@writes("max_pooling2d", "max_pooling3d", "avg_pooling2d", "avg_pooling3d", "pnorm_pooling2d")
-def _pool(n: Writing, x: Value, data_format: DataFormat, count_include_pad: bool = False, p: float = 0, **attrs: Any) -> Any:
+@writes("max_pooling2d", "max_pooling3d", "avg_pooling2d", "avg_pooling3d")
+def _pool(n: Writing, x: Value, data_format: DataFormat, count_include_pad: bool = False, **attrs: Any) -> Any:
     rank, kind, last = len(data_format) - 2, n.name.partition("_")[0].upper(), data_format.name.endswith("C")
     if not n.is_float(x):
         return n.op(n.name, n.cast(x, "float64"), data_format=data_format, **attrs)
-    if p != int(p):
-        raise UnsupportedError("with a p that is not a whole number")
     padded, window = _placed(n, x, window_of(rank, **attrs), data_format, -math.inf if kind == "MAX" else 0)
     if kind == "AVG" and padded is not x and not count_include_pad:
         sums, counts = (n.op(n.name, each, data_format=data_format, count_include_pad=True, **attrs) for each in (x, n.op("ones_like", x)))
         return n.op("div", sums, counts)
-    extra = int(p or count_include_pad)
+    extra = int(count_include_pad)
     layout = {"isNHWC": last, "extra": float(extra)} if rank == 2 else {"isNCDHW": not last}
     fields = _fields(window, extra, last, type=kind, **layout)
     if rank == 3:  # Java turns these properties back into arguments in the order D, W, H
@@ -184,7 +182,10 @@ def _centre_windows(n: Writing, x: Value, kernel: Any, stride: Any, dilation: An
 
 @writes("im2col")
 def _im2col(n: Writing, x: Value, **attrs: Any) -> Any:
-    x, window = _placed(n, x if n.is_float(x) else n.cast(x, "float64"), window_of(2, **attrs), DataFormat.NCHW)
+    window = window_of(2, **attrs)
+    if window.dilation != (1, 1):  # which its SAME padding overlooks
+        window = window._replace(padding=_pads(n, x, window, DataFormat.NCHW))
+    x, window = _placed(n, x if n.is_float(x) else n.cast(x, "float64"), window, DataFormat.NCHW)
     return n.java("im2col", x, dtype=n.net.dtype(x), **_fields(window, dataFormat="NCHW"))
 
 
@@ -236,4 +237,4 @@ def _upsampling(n: Writing, x: Value, scale: Any, data_format: DataFormat) -> An
     properties = {f"scale{axis}": size for axis, size in zip("DHW"[-rank:], scale, strict=True)}
     x = x if n.is_float(x) else n.cast(x, "float64")
     properties[data_format.name.replace("C", "").replace("N", "nc").lower()] = first
-    return n.java(n.name, x, dtype=n.net.dtype(x), ints=[*scale, first], properties=properties)
+    return n.java(n.name, x, dtype=n.net.dtype(x), ints=[*scale, *[first] * (rank - 1)], properties=properties)
