@@ -84,7 +84,15 @@ class Java:
         read, write = os.pipe()
         self.folder = tempfile.TemporaryDirectory()  # for the reports of crashes
         self.process = subprocess.Popen(
-            ["java", *self.options, "-XX:-CreateCoredumpOnCrash", "-cp", class_path(), "peer.Bridge", f"/dev/fd/{write}"],
+            [
+                "java",
+                *self.options,
+                "-XX:-CreateCoredumpOnCrash",
+                "-cp",
+                class_path(),
+                "peer.Bridge",
+                f"/dev/fd/{write}",
+            ],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

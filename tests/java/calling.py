@@ -61,10 +61,11 @@ class Constant:
 
 @dataclasses.dataclass
 class Call:
-    """Attributes:
-    make: Given the JVM, Java's graph and the arguments, it gives the results.
-    python: Given sdjax's method and the placeholders, it makes the same call. None passes Java's arguments on.
-    differs: The entry of docs/java.md that says why sdjax's method gives something else.
+    """One call.
+
+    Attributes:
+        make: Given the JVM, Java's graph and the arguments, it gives the results.
+        python: Given sdjax's method and the placeholders, it makes the same call. None passes Java's arguments on.
     """
 
     name: str
@@ -72,9 +73,7 @@ class Call:
     make: Callable
     is_method: bool = False
     python: Callable | None = None
-    differs: str | None = None
     random: bool = False
-    tolerance: float = 1.0
     id: str = ""
 
     def like(self, python):
@@ -168,7 +167,9 @@ def all_calls():
     """The CALLS of every module in `calls/`, by their ids."""
     modules = pkgutil.iter_modules([str(Path(__file__).with_name("calls"))])
     calls, seen = {}, Counter()
-    for call in (each for module in modules for each in importlib.import_module(f"tests.java.calls.{module.name}").CALLS):
+    for call in (
+        each for module in modules for each in importlib.import_module(f"tests.java.calls.{module.name}").CALLS
+    ):
         name = call.name.removeprefix("impl.")
         call = call.but(id=f"{name}-{seen[name]}")
         calls[call.id] = call

@@ -31,7 +31,11 @@ def cotangent(like, call):
 
 def gradients_in_java(sd, outputs, feeds, call):
     """Java differentiates only for the sake of a variable, so the float feeds become variables."""
-    terms = [sd.getVariable(k).mul(sd.constant(cotangent(v, call))).sum([]) for k, v in outputs.items() if v.dtype.kind == "f"]
+    terms = [
+        sd.getVariable(k).mul(sd.constant(cotangent(v, call))).sum([])
+        for k, v in outputs.items()
+        if v.dtype.kind == "f"
+    ]
     wrt = [name for name, array in feeds.items() if array.dtype.kind == "f"]
     if not terms or not wrt:
         return {}
@@ -55,7 +59,9 @@ def record(java, call):
         if found["gradients"]:
             backward = sd.getFunction("grad")
             found["backward_ops"] = sorted({op.opName() for op in backward.ops()})
-            found["backward_names"] = {name: backward.getVariable(name).getGradient().name() for name in found["gradients"]}
+            found["backward_names"] = {
+                name: backward.getVariable(name).getGradient().name() for name in found["gradients"]
+            }
             found["backward_file"] = np.frombuffer(backward.asFlatBuffers(False), np.uint8)
     except JavaError as error:
         return {"gradients": {}} | found if found else {"error": str(error).strip().splitlines()[0][:300]}

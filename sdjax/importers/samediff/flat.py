@@ -128,7 +128,9 @@ class _Parser:
         if not (name := table.string(1)) or (pair := table.table(0)) is None:
             raise self.buffer.damaged("a variable has no name or no id")
         if not 0 <= (code := table.number(6, "b")) < len(KINDS):
-            raise UnsupportedError(f"{name!r} in {self.buffer.label} is a sequence or another unknown kind of variable.")
+            raise UnsupportedError(
+                f"{name!r} in {self.buffer.label} is a sequence or another unknown kind of variable."
+            )
         self.names[_pair(pair)] = name
         variable = FlatVariable(name, KINDS[code], self.dtype(table.number(2, "b"), name), after=table.strings(7))
         variable.shape = tuple(self.numbers(table, 3, "i8"))

@@ -19,7 +19,15 @@ from sdjax.importers.samediff.table import ALIASES, entry_for
 from sdjax.importers.samediff.training import read_training
 from sdjax.importers.source import ModelSource
 from sdjax.ir.dtypes import is_float
-from sdjax.ir.errors import ModelFileError, SdjaxError, UnknownNameError, UnsupportedError, did_you_mean, listing, printable
+from sdjax.ir.errors import (
+    ModelFileError,
+    SdjaxError,
+    UnknownNameError,
+    UnsupportedError,
+    did_you_mean,
+    listing,
+    printable,
+)
 from sdjax.ir.flatbuffer import Buffer
 from sdjax.ir.graph import Graph, Value, VariableType
 from sdjax.ir.origin import ForeignNode
@@ -54,9 +62,13 @@ def read_model(
 def _live_nodes(flat: FlatGraph) -> list[FlatNode]:
     """Java's `whileLoop` leaves a counter behind, which is a merge with itself and can never run."""
     dead = {name for node in flat.nodes if node.op == "merge" for name in node.outputs if name in node.inputs}
-    idle = {name for node in flat.nodes if node.op == "merge" and dead.intersection(node.outputs) for name in node.inputs}
+    idle = {
+        name for node in flat.nodes if node.op == "merge" and dead.intersection(node.outputs) for name in node.inputs
+    }
     latest = {(node.name, *node.outputs): node for node in flat.nodes}  # as in Java, a node replaces its namesake
-    nodes = [replace(node, op=ALIASES.get(node.op, node.op)) for node in latest.values() if dead.isdisjoint(node.inputs)]
+    nodes = [
+        replace(node, op=ALIASES.get(node.op, node.op)) for node in latest.values() if dead.isdisjoint(node.inputs)
+    ]
     for name in idle.difference(name for node in nodes for name in node.inputs):
         del flat.variables[name]
     return nodes
@@ -107,7 +119,9 @@ class _Importer:
             sizes = [size if size >= 0 else None for size in variable.shape]
             shape = tuple(size if self.check_shapes else None for size in sizes) or None
             names = () if self.check_shapes else tuple(None if size is None else str(size) for size in sizes)
-            return self.builder.graph.add_value(Value(name, kind, origin, TensorType(variable.dtype, shape), axis_names=names))
+            return self.builder.graph.add_value(
+                Value(name, kind, origin, TensorType(variable.dtype, shape), axis_names=names)
+            )
         if variable.array is None:
             raise ModelFileError(f"{self.budget.label} has no array for the {kind} {name!r}.")
         kind = kind if is_float(variable.dtype) else VariableType.CONSTANT
@@ -126,7 +140,9 @@ class _Importer:
             self.refs |= {name: (key, position) for position, name in enumerate(node.outputs) if name not in sources}
 
         def waits(names: Sequence[str]) -> tuple[str, ...]:
-            return tuple(self.refs[name][0] if name in self.refs else name for name in names if name in self.refs or name in keys)
+            return tuple(
+                self.refs[name][0] if name in self.refs else name for name in names if name in self.refs or name in keys
+            )
 
         # A stored tensor that waits for something is thereby tied to a branch or a loop.
         tied = {name: f"$^{name}" for name in sources if waits(self.flat.variables[name].after)}
@@ -138,15 +154,21 @@ class _Importer:
         for key, node in keys.items():
             if node.op == "enter" and node.inputs and node.inputs[0] in self.refs:
                 entries[_frame(node)].append(f"$entry {key}")
-                yield FlowNode(f"$entry {key}", "identity", (self.refs[node.inputs[0]],), ForeignNode(FORMAT, "enter", key))
+                yield FlowNode(
+                    f"$entry {key}", "identity", (self.refs[node.inputs[0]],), ForeignNode(FORMAT, "enter", key)
+                )
         for key, node in keys.items():
             if missing := [name for name in node.inputs if name not in self.refs]:
-                raise ModelFileError(f"in {self.budget.label}, nothing computes {missing[0]!r}, which {node.name!r} reads.")
+                raise ModelFileError(
+                    f"in {self.budget.label}, nothing computes {missing[0]!r}, which {node.name!r} reads."
+                )
             inputs = tuple((tied[name], 0) if name in tied else self.refs[name] for name in node.inputs)
             kind = _KINDS.get(node.op, "op") if node.family == Family.LOGIC or node.op == "identity" else "op"
             if kind != "op" and len(inputs) != (2 if kind in ("switch", "merge") else 1):
                 raise ModelFileError(f"in {self.budget.label}, the {node.op} {node.name!r} has {len(inputs)} inputs.")
-            after = waits([*node.after, *(name for output in node.outputs for name in self.flat.variables[output].after)])
+            after = waits(
+                [*node.after, *(name for output in node.outputs for name in self.flat.variables[output].after)]
+            )
             after = (*(name for name in after if name != key), *(entries[_frame(node)] if kind == "enter" else ()))
             yield FlowNode(key, cast(Kind, kind), inputs, ForeignNode(FORMAT, node.op, node.name), after, node)
 
@@ -155,7 +177,9 @@ class _Importer:
             return inputs
         node, variables = step.source, self.flat.variables
         dtypes = [[variables[name].dtype for name in names] for names in (node.inputs, node.outputs)]
-        reading = Reading(replace(node, ints=list(node.ints)), list(inputs), dtypes[0], dtypes[1], self.flat, self.flow, step.origin)
+        reading = Reading(
+            replace(node, ints=list(node.ints)), list(inputs), dtypes[0], dtypes[1], self.flat, self.flow, step.origin
+        )
         declared = dict(zip(map(id, inputs), dtypes[0], strict=True))
         try:
             with self.builder.scope(node.name.strip("/") or node.op, absolute=True):
@@ -163,15 +187,21 @@ class _Importer:
                 if len(results) < len(node.outputs):
                     raise ValueError(f"it has {len(results)} results, not {len(node.outputs)}")
                 return [
-                    reading.call("cast", value, dtype) if isinstance(value, Value) and not gives(value, dtype, declared) else value
+                    reading.call("cast", value, dtype)
+                    if isinstance(value, Value) and not gives(value, dtype, declared)
+                    else value
                     for value, dtype in zip(results, reading.dtypes, strict=False)
                 ]
         except UnsupportedError as error:
             self.unsupported[f"{printable(node.op)} {error}".strip()].append(node.name)
             return [self.builder.literal(0, step.origin) for _ in node.outputs]
         except (SdjaxError, LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
-            cause = str(error).splitlines()[0] if isinstance(error, ValueError) else "its inputs or arguments do not fit it"
-            raise ModelFileError(f"cannot read the op {node.op!r} named {node.name!r} in {self.budget.label}: {cause}") from error
+            cause = (
+                str(error).splitlines()[0] if isinstance(error, ValueError) else "its inputs or arguments do not fit it"
+            )
+            raise ModelFileError(
+                f"cannot read the op {node.op!r} named {node.name!r} in {self.budget.label}: {cause}"
+            ) from error
 
     def read(self, reading: Reading) -> list[Any]:
         node = reading.node

@@ -281,11 +281,15 @@ _LAYERS = (
         "x y_last c_last weights r_weights peephole_weights projection_weights bias",
         floats="cell_clip projection_clip forget_bias",
     ),
-    *_custom("rgb_to_hsv hsv_to_rgb rgb_to_yiq yiq_to_rgb rgb_to_yuv yuv_to_rgb rgb_to_grs:rgb_to_grayscale", ints="axis"),
+    *_custom(
+        "rgb_to_hsv hsv_to_rgb rgb_to_yiq yiq_to_rgb rgb_to_yuv yuv_to_rgb rgb_to_grs:rgb_to_grayscale", ints="axis"
+    ),
     *_custom("adjust_contrast_v2:adjust_contrast -adjust_contrast", "x factor", floats="factor"),
     *_custom("adjust_hue", "x delta", ints="axis", floats="delta"),
     *_custom("adjust_saturation", "x factor", ints="axis", floats="factor"),
-    *_custom("resize_bilinear resize_nearest_neighbor", "x size", ints="size[2]", bools="align_corners half_pixel_centers"),
+    *_custom(
+        "resize_bilinear resize_nearest_neighbor", "x size", ints="size[2]", bools="align_corners half_pixel_centers"
+    ),
     *_custom("resize_bicubic", "x size", bools="align_corners half_pixel_centers"),
     *_custom("resize_area", "x size", bools="align_corners"),
     *_custom("image_resize", "x size", ints="method", bools="preserve_aspect_ratio antialias"),

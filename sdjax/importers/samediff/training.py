@@ -88,7 +88,9 @@ def mirrored(training: StoredTraining) -> StoredTraining:
 def _negated(value: Any) -> Any:
     if not isinstance(value, dict):
         return {"type": "FixedSchedule", "value": -value}
-    negated = {key: _negated(item) if key == "base_schedule" else -item for key, item in value.items() if key in _LINEAR}
+    negated = {
+        key: _negated(item) if key == "base_schedule" else -item for key, item in value.items() if key in _LINEAR
+    }
     return value | negated | ({"values": {k: -v for k, v in value["values"].items()}} if "values" in value else {})
 
 

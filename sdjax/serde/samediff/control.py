@@ -154,9 +154,13 @@ class Walk:
                 sides.append([net.inside(wire, frame) for wire in results])
         return [net.passed("merge", false, net.frame, true) for true, false in zip(*sides, strict=True)]
 
-    def _loop(self, starts: Sequence[Value], condition: Callable[..., Value], step: Callable[..., list[Any]]) -> list[Value]:
+    def _loop(
+        self, starts: Sequence[Value], condition: Callable[..., Value], step: Callable[..., list[Any]]
+    ) -> list[Value]:
         with self._within(loop := _Loop(self.net)):
-            variables = [loop.variable(self.net.retyped(each, self.net.type(each)._replace(entries=None))) for each in starts]
+            variables = [
+                loop.variable(self.net.retyped(each, self.net.type(each)._replace(entries=None))) for each in starts
+            ]
             going = self.net.inside(self.ops.op("reshape", condition(variables), ()), loop)
             loop.going = self.net.passed("loop_cond", going, loop)
             return loop.close(variables, step([loop.sides(each)[1] for each in variables]))
@@ -165,7 +169,12 @@ class Walk:
         """Zeros for `count` rows. If their shape is open, the loop's first step is written once more to find it."""
         if row.size is not None:
             return self.ops.op("fill", [count, *(row.shape or ())], row.dtype)
-        sizes = self.ops.op("concat", self.ops.op("reshape", self.ops.tensor(count, INT64), 1), self.ops.op("shape_of", sample()), axis=0)
+        sizes = self.ops.op(
+            "concat",
+            self.ops.op("reshape", self.ops.tensor(count, INT64), 1),
+            self.ops.op("shape_of", sample()),
+            axis=0,
+        )
         return self.ops.op("fill", sizes, row.dtype)
 
     def _starts(self, node: Node, first_step: Callable[[], list[Any]]) -> list[Value]:
@@ -176,7 +185,9 @@ class Walk:
             if isinstance(start, Unwritten):
                 known = self.net.type(result)
                 row = TensorType(known.dtype, known.shape and known.shape[1:])
-                starts[position] = self._room(start.size, row, lambda p=position: self.ops.op("gather", first_step()[p], 0))  # type: ignore[misc]
+                starts[position] = self._room(
+                    start.size, row, lambda p=position: self.ops.op("gather", first_step()[p], 0)
+                )  # type: ignore[misc]
         return starts
 
     def _params(self, wires: Sequence[Value], region: Region) -> list[Value]:

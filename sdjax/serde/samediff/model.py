@@ -1,7 +1,6 @@
 """A stored model as a file that Java SameDiff loads."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from sdjax.ir.errors import UnsupportedError, listing
 from sdjax.ir.graph import VariableType, ancestors
@@ -16,15 +15,13 @@ from sdjax.serde.samediff.training import write_training
 def to_bytes(
     model: StoredModel,
     *,
-    outputs: Any | Iterable[Any] | None = None,
-    save_updater_state: bool = True,
+    outputs: Iterable[str] | None = None,
     save_training_config: bool = True,
 ) -> bytes:
     """The FlatBuffer of a model. What Java cannot express is reported all at once.
 
     Args:
         outputs: Write only what these tensors need, without the training config.
-        save_updater_state: False leaves out the updater's state.
         save_training_config: False leaves out the config and the updater's state.
     """
     graph = model.graph
@@ -32,8 +29,7 @@ def to_bytes(
         roots = [*graph.outputs, *graph.losses, *graph.unconsumed()]
         sources = [value for value in graph.values if value.kind is not VariableType.ARRAY and not value.inline]
     else:
-        listed = [outputs] if isinstance(outputs, str) or hasattr(outputs, "name") else outputs
-        roots = [graph[getattr(each, "name", each)] for each in listed]
+        roots = [graph[name] for name in outputs]
         sources = [value for value in roots if value.kind is not VariableType.ARRAY]
     nodes = ancestors(roots)
     walk = Walk(net := Net(graph), {value for node in nodes for value in node.inputs})
@@ -47,8 +43,10 @@ def to_bytes(
     problems = [f"{what}: {listing(where, 3)}" for what, where in walk.problems.items()]
     flat.losses = [value.name for value in graph.losses if value.name in flat.variables]
     if model.training is not None and save_training_config and outputs is None:
-        problems += write_training(flat, model.training, save_updater_state)
+        problems += write_training(flat, model.training)
     if problems:
         lines = "".join(f"\n  {problem}" for problem in problems)
-        raise UnsupportedError(f"Java SameDiff cannot express:{lines}\nTo write only a part of the graph, pass outputs=.")
+        raise UnsupportedError(
+            f"Java SameDiff cannot express:{lines}\nTo write only a part of the graph, pass outputs=."
+        )
     return encode(flat)

@@ -73,7 +73,9 @@ class Net:
             if value.kind is VariableType.PLACEHOLDER:
                 names = (*value.axis_names, *[None] * len(shape := value.type.shape or ()))
                 stated = (int(name) if name and name.isdecimal() else -1 for name in names)
-                variable.shape = tuple(other if size is None else size for size, other in zip(shape, stated, strict=False))
+                variable.shape = tuple(
+                    other if size is None else size for size, other in zip(shape, stated, strict=False)
+                )
             self.flat.variables[value.name] = variable
         return value.name
 
@@ -83,19 +85,17 @@ class Net:
         """The results of a new op of Java's, whose inputs are in `frame` already."""
         for dtype in set(dtypes) - DTYPE_CODES.keys():
             raise UnsupportedError(f"with a tensor of {dtype_name(dtype)}")
-        wires = [Value(self.scratch.name(None, op), VariableType.ARRAY, ORIGIN)]
-        self.scratch.graph.reserved.add(first := wires[0].name)
-        for position in range(1, len(dtypes)):
-            wires.append(Value(self.scratch.graph.unique_name(f"{first}:{position}"), VariableType.ARRAY, ORIGIN))
+        first = self._free(self.scratch.prefix + op)
+        outputs = [first, *(self._free(f"{first}:{position}") for position in range(1, len(dtypes)))]
+        wires = [Value(name, VariableType.ARRAY, ORIGIN) for name in outputs]
         fields = ({"family": Family.LOGIC, "number": _LOGIC[op]} if op in _LOGIC else {}) | fields
         fields = {"family": Family.CUSTOM, "number": 0} | fields
         names = [self.declare(value) for value in inputs]
-        self.flat.nodes.append(FlatNode(first, op, inputs=names, outputs=[wire.name for wire in wires], **fields))
+        self.flat.nodes.append(FlatNode(first, op, inputs=names, outputs=outputs, **fields))
         for wire, dtype in zip(wires, dtypes, strict=True):
             wire.type = TensorType(dtype)
             self.flat.variables[wire.name] = FlatVariable(wire.name, VariableType.ARRAY, dtype)
             self.frames[wire.name] = frame
-            self.scratch.graph.reserved.add(wire.name)
         return wires
 
     def passed(self, op: str, wire: Value, frame: Frame | None, *others: Value, **fields: Any) -> Value:
@@ -129,6 +129,10 @@ class Net:
         self.renamed[wire.name] = name
         return wire
 
+    def _free(self, stem: str) -> str:
+        self.scratch.graph.reserved.add(name := self.scratch.graph.unique_name(stem))
+        return name
+
     def _prune(self, kept: Iterable[str]) -> None:
         """Drop what rules built only to know its type."""
         makers = {name: node for node in self.flat.nodes for name in node.outputs}
@@ -149,7 +153,10 @@ class Net:
         for variable in self.flat.variables.values():
             variable.name = final(variable.name)
         for node in self.flat.nodes:
-            node.name = final(node.name)
-            node.inputs, node.outputs, node.after = ([*map(final, each)] for each in (node.inputs, node.outputs, node.after))
+            # Java would cut ":1" off an op's name.
+            node.name = final(node.name) if ":" not in final(node.name) else self._free(node.name.replace(":", "_"))
+            node.inputs, node.outputs, node.after = (
+                [*map(final, each)] for each in (node.inputs, node.outputs, node.after)
+            )
         self.flat.variables = {variable.name: variable for variable in self.flat.variables.values()}
         return self.flat

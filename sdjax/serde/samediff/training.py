@@ -18,7 +18,7 @@ _ARRAYS = ("costArray", "decisionThreshold")
 _AS_THEY_ARE = ("grad", "msg", "msdx")  # the other slots are in capitals
 
 
-def write_training(flat: FlatGraph, training: StoredTraining, with_state: bool) -> list[str]:
+def write_training(flat: FlatGraph, training: StoredTraining) -> list[str]:
     """Enter the config and the state in `flat`. Returns what Java cannot express."""
     problems = [f"{key}=" for key in training.config if key not in _KNOWN]
     penalties = training.config.get("regularization") or []
@@ -27,7 +27,7 @@ def write_training(flat: FlatGraph, training: StoredTraining, with_state: bool) 
     else:
         training = mirrored(training)
         flat.config = json.dumps(_config(training.config, problems), indent=2)
-        if with_state and training.state:
+        if training.state:
             _enter_state(flat, training)
     advice = "pass save_training_config=False to leave the config out"
     return [f"a training config with {problem}; {advice}" for problem in dict.fromkeys(problems)]

@@ -44,7 +44,9 @@ def branch_in_loop(java, sd, x):
 
 def nested_loops(java, sd, x):
     def outer(sd, v):
-        inner = sd.whileLoop([v[0].add(0.0), v[1].add(0.0)], lambda sd, w: w[0].gt(0.0), lambda sd, w: [w[0].sub(1.0), w[1].add(1.0)])
+        inner = sd.whileLoop(
+            [v[0].add(0.0), v[1].add(0.0)], lambda sd, w: w[0].gt(0.0), lambda sd, w: [w[0].sub(1.0), w[1].add(1.0)]
+        )
         return [v[0].add(1.0), inner[1].mul(2.0)]
 
     return sd.whileLoop([count(sd), x], lambda sd, v: v[0].lt(3.0), outer)[1]
@@ -119,7 +121,10 @@ CALLS = [
     graph("whileLoop", X)(branch_in_loop),
     graph("whileLoop", X)(nested_loops),
     *(graph("whileLoop", X, array(limit))(loop_in_branch) for limit in (-1, 1)),
-    *(graph("tensorArray", X, X * 2)(each) for each in (array_stack, array_gather, array_read, array_concat, array_size)),
+    *(
+        graph("tensorArray", X, X * 2)(each)
+        for each in (array_stack, array_gather, array_read, array_concat, array_size)
+    ),
     *(graph("tensorArray", X)(each) for each in (array_unstack, array_scatter)),
     graph("get", floats(2, 4, 2))(indexed),
     graph("constant")(stored_arrays),

@@ -14,7 +14,9 @@ LEVELS = array([-2, -0.5, 0, 0.5, 0.500004, 0.5001, 1, np.nan, np.inf])
 BITS, SHIFTS = array([1, -8, 255, 2**30, -1, 12], np.int32), array([1, 2, 3, 4, 5, 0], np.int32)
 MASK, OTHER_MASK = bools(2, 3), bools(2, 3, seed=1)
 
-_UNARY = "abs asinh atan ceil cos cosh cube erf erfc exp expm1 floor neg rationalTanh rectifiedTanh sign sin sinh square"
+_UNARY = (
+    "abs asinh atan ceil cos cosh cube erf erfc exp expm1 floor neg rationalTanh rectifiedTanh sign sin sinh square"
+)
 _ACTIVATIONS = "elu gelu hardSigmoid hardTanh hardTanhDerivative logSigmoid selu sigmoid softplus softsign swish tanh"
 _BINARY = "add sub rsub mul div rdiv floorDiv floorMod mod max min squaredDifference"
 _COMPARED = ("equals", "notEquals", "epsEquals", "epsNotEquals", "lessThan", "lessThanOrEqual", "greaterThan")
@@ -120,10 +122,7 @@ CALLS = [
     op_class("impl.transforms.strict.SetRange", X, False, 0.0, 1.0),
     op_class("impl.transforms.strict.Mish", X, False),
     op_class("impl.transforms.strict.Rint", HALVES, False),
-    *(
-        op_class(f"impl.transforms.strict.{name}Derivative", X, False)
-        for name in ("GELU", "Mish")
-    ),
+    *(op_class(f"impl.transforms.strict.{name}Derivative", X, False) for name in ("GELU", "Mish")),
     *(
         op_class(f"{_PAIRWISE}arithmetic.{name}", WIDE, floats(2, 4, seed=3) + 3)
         for name in ("RemainderOp", "FModOp", "TruncateDivOp", "CopyOp")

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from sdjax import Conditions
 from tests.java.calling import Constant, Test, imported, method, op_class
 from tests.ops.harness import array, bools, floats, ints, positive
 
@@ -27,8 +28,6 @@ def along(name, *operands, axes=(1,)):
 
 
 def _first_over_half(f, x):
-    from sdjax import Conditions
-
     return f(x, Conditions.greater_than(0.5), axis=1, keepdims=True)
 
 
@@ -69,13 +68,18 @@ CALLS = [
     ),
     method("matchConditionCount", X, Test("lessThan", 0.5)),
     *(
-        method(name, X, exclusive, reverse, [1]).like(lambda f, x, e=exclusive, r=reverse: f(x, 1, exclusive=e, reverse=r))
+        method(name, X, exclusive, reverse, [1]).like(
+            lambda f, x, e=exclusive, r=reverse: f(x, 1, exclusive=e, reverse=r)
+        )
         for name in ("cumsum", "cumprod")
         for exclusive, reverse in ((False, False), (True, False), (False, True))
     ),
     along("cumsum", X, axes=[0, 2]),
     *(method(f"math.{name}", X.astype("f8"), 0.4, [1]) for name in ("clipByNorm", "clipByAvgNorm")),
-    *(method(f"math.{name}", X.astype("f8"), 0.1, []).like(lambda f, x: f(x, 0.1)) for name in ("clipByNorm", "clipByAvgNorm")),
+    *(
+        method(f"math.{name}", X.astype("f8"), 0.1, []).like(lambda f, x: f(x, 0.1))
+        for name in ("clipByNorm", "clipByAvgNorm")
+    ),
     method("math.moments", X, [1], True).like(lambda f, x: f(x, 1, keepdims=True)),
     method("math.moments", X, Constant([0, 2]), False).like(lambda f, x: f(x, (0, 2))),
     method("math.normalizeMoments", *(x.astype("f8") for x in (array(5), floats(3), positive(3) + 3)), 0.5),
@@ -144,7 +148,7 @@ CALLS = [
     method("batchMmul", [SQUARE], [SQUARE + 1], True, False),
     method("tensorMmul", X, floats(4, 3, 2), [2], [0], False, False, False),
     method("tensorMmul", X, floats(4, 3, 2), [2, 1], [0, 1], False, False, False),
-    method("tensorMmul", M, N, [1], [0], True, True, True),
+    method("tensorMmul", SQUARE, DEFINITE, [1], [0], True, False, True),
     *(method(f"nn.{name}", M, N, floats(2)) for name in ("linear", "reluLayer")),
     *(method(f"{namespace}.cross", floats(2, 3), floats(2, 3, seed=1)) for namespace in ("math", "linalg")),
     *(method(f"{namespace}.diag", floats(3)) for namespace in ("math", "linalg")),

@@ -83,7 +83,9 @@ def _tested(n: Reading, value: float, epsilon: float, mode: float) -> tuple[Valu
     x, kind = n.inputs[0], member(CONDITIONS, mode, "condition")  # type: ignore[arg-type]
     if not is_float(n.input_dtypes[0]) and math.isfinite(value):
         value = int(value)
-    return (n.call("abs", x), Condition("equals", value)) if kind == "abs_equals" else (x, Condition(kind, value, epsilon))
+    return (
+        (n.call("abs", x), Condition("equals", value)) if kind == "abs_equals" else (x, Condition(kind, value, epsilon))
+    )
 
 
 @reads("match_condition_transform")

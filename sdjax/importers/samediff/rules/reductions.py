@@ -97,7 +97,10 @@ def _tensordot(n: Reading) -> Any:
 def _batched_gemm(n: Reading) -> Any:
     """BLAS reads the row-major operands as column-major ones."""
     flip_a, flip_b, rows, columns, inner, *leading, count = n.node.ints
-    shapes = (rows, inner) if flip_a in (1, 112) else (inner, rows), (inner, columns) if flip_b in (1, 112) else (columns, inner)
+    shapes = (
+        (rows, inner) if flip_a in (1, 112) else (inner, rows),
+        (inner, columns) if flip_b in (1, 112) else (columns, inner),
+    )
     if leading != [shapes[0][1], shapes[1][1], rows] or len(n.inputs) != 2 + 2 * count:
         raise UnsupportedError("with sizes that make Java read or write beside its matrices")
     factors = n.call("broadcast_to", n.call("reshape", n.inputs[0], -1), count)
@@ -105,7 +108,9 @@ def _batched_gemm(n: Reading) -> Any:
     for k in range(count):
         a, b = (n.call("reshape", n.inputs[2 + k + side * count], shapes[side]) for side in (0, 1))
         product = n.call("mmul", a, b, flip_a not in (1, 112), flip_b not in (1, 112), True)
-        results.append(n.call("mul", n.call("reshape", product, (rows, columns)), n.call("gather", factors, np.int32(k))))
+        results.append(
+            n.call("mul", n.call("reshape", product, (rows, columns)), n.call("gather", factors, np.int32(k)))
+        )
     return results
 
 

@@ -13,7 +13,9 @@ _ORDERS = (-ord("c"), -FORTRAN)
 def _reshape(n: Reading) -> Any:
     """The first number is the order in memory, which does not change the result. Older files lack it."""
     ints = n.node.ints
-    return n.call("reshape", n.inputs[0], n.inputs[1] if len(n.inputs) > 1 else ints[bool(ints) and ints[0] in _ORDERS :])
+    return n.call(
+        "reshape", n.inputs[0], n.inputs[1] if len(n.inputs) > 1 else ints[bool(ints) and ints[0] in _ORDERS :]
+    )
 
 
 @reads("concat")

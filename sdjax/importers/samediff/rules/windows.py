@@ -63,7 +63,9 @@ def _centred(n: Reading, x: Value, window: _Window, data_format: DataFormat) -> 
         return x
     if min(window.kernel) < 1:
         raise UnsupportedError("with SAME padding, a stride over 2 and no size for its kernel")
-    return n.call("centre_windows", x, window.kernel, window.keywords["stride"], window.keywords["dilation"], data_format)
+    return n.call(
+        "centre_windows", x, window.kernel, window.keywords["stride"], window.keywords["dilation"], data_format
+    )
 
 
 @reads(*CONVOLUTIONS)

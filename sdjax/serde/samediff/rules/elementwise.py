@@ -93,7 +93,15 @@ def _on_booleans_too(n: Writing, x: Value, y: Value) -> Any:
         x, y = same_shapes(n, x, y)  # Java's gradient is wrong for an operand that is broadcast
     if n.dtype != BOOL:
         return n.plain(x=x, y=y)
-    return n.op("logical_xor" if "xor" in n.name else "logical_and" if n.name in ("mul", "minimum", "bitwise_and") else "logical_or", x, y)
+    return n.op(
+        "logical_xor"
+        if "xor" in n.name
+        else "logical_and"
+        if n.name in ("mul", "minimum", "bitwise_and")
+        else "logical_or",
+        x,
+        y,
+    )
 
 
 @writes("invert")
@@ -124,7 +132,9 @@ def _remainder(n: Writing, x: Value, y: Value) -> Any:
 @writes("pow")
 def _pow(n: Writing, x: Value, y: Value) -> Any:
     if (number := n.known(y)) is not None and not number.ndim and n.is_float(x):
-        return n.java("pow", x, family=10, number=31, scalar=number, floats=[float(number)], properties={"pow": float(number)})
+        return n.java(
+            "pow", x, family=10, number=31, scalar=number, floats=[float(number)], properties={"pow": float(number)}
+        )
     return n.plain()
 
 
@@ -182,7 +192,9 @@ def _gelu(n: Writing, x: Value, approximate: str) -> Any:
     if approximate == "none":
         signed = n.op("erf", n.op("mul", x, math.sqrt(0.5)))
     else:
-        signed = n.op("tanh", n.op("mul", n.op("add", x, n.op("mul", n.op("cube", x), 0.044715)), math.sqrt(2 / math.pi)))
+        signed = n.op(
+            "tanh", n.op("mul", n.op("add", x, n.op("mul", n.op("cube", x), 0.044715)), math.sqrt(2 / math.pi))
+        )
     return n.op("mul", n.op("mul", x, 0.5), n.op("add", signed, 1))
 
 
@@ -224,7 +236,10 @@ def same_shapes(n: Writing, *operands: Value) -> list[Value]:
     for x in operands[1:]:
         joint = n.op("add", joint, n.op("zeros_like", x, "float32"))
     whole = n.shape(joint) if n.net.type(joint).size is not None else None
-    return [x if whole is not None and n.shape(x) == whole else n.op("broadcast_to", x, n.op("shape_of", joint)) for x in operands]
+    return [
+        x if whole is not None and n.shape(x) == whole else n.op("broadcast_to", x, n.op("shape_of", joint))
+        for x in operands
+    ]
 
 
 @writes("polygamma", "zeta", "betainc", "igamma", "igammac", "cross")

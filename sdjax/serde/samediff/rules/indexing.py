@@ -25,12 +25,24 @@ def _gather(n: Writing, x: Value, indices: Value, axis: Any) -> Any:
     axis = n.fixed("axis") if n.shape(x) is None else n.axes(x)[0]
     if n.kind(x) == "b":
         return n.op("gather", n.cast(x, "int8"), indices, axis)
-    return n.java("gather", x, _wrapped(n, indices, x, axis), ints=[axis], properties={"jaxis": axis})
+    return _gathered(n, x, _wrapped(n, indices, x, axis), axis)
+
+
+def _gathered(n: Writing, x: Value, indices: Value, axis: int) -> Value:
+    """Java's gradient is right only for a vector of indices."""
+    whole = not n.is_float(x) or n.shape(x) is None or n.shape(indices) is None or n.rank(indices) == 1
+    found = n.java(
+        "gather", x, indices if whole else n.op("reshape", indices, -1), ints=[axis], properties={"jaxis": axis}
+    )
+    if whole:
+        return found
+    sizes, found = n.sizes(x), n.net.retyped(found, found.type._replace(shape=(None,) * n.rank(x)))
+    return n.op("reshape", found, [*sizes[:axis], *n.sizes(indices), *sizes[axis + 1 :]])
 
 
 @writes("embedding_lookup")
 def _embedding_lookup(n: Writing, x: Value, indices: Value, partition_mode: Any) -> Any:
-    return n.java("gather", x, indices, ints=[0], properties={"jaxis": 0})
+    return _gathered(n, x, indices, 0)
 
 
 def _coordinates(n: Writing, indices: Value, x: Value) -> Value:
@@ -67,10 +79,17 @@ def _sliced(n: Writing, x: Value, axis: int, start: Any, stop: Any, step: Any) -
     else:
         low = 0 if step > 0 else -1
         ends = (low, n.op("add", size, low))[:: 1 if step > 0 else -1]
-        first, last = (end if given is None else _bound(n, given, size, low) for given, end in zip((start, stop), ends, strict=True))
+        first, last = (
+            end if given is None else _bound(n, given, size, low)
+            for given, end in zip((start, stop), ends, strict=True)
+        )
     if step != 1:
         return n.op("gather", x, n.op("range", first, last, step), axis)
-    count = last - first if isinstance(first, int) and isinstance(last, int) else n.op("maximum", n.op("sub", last, first), 0)
+    count = (
+        last - first
+        if isinstance(first, int) and isinstance(last, int)
+        else n.op("maximum", n.op("sub", last, first), 0)
+    )
     others = range(n.rank(x))
     return n.op("slice", x, [first if k == axis else 0 for k in others], [count if k == axis else -1 for k in others])
 
@@ -170,7 +189,16 @@ def _roll(n: Writing, x: Value, shift: Value, axis: Any) -> Any:
     axes = n.axes(x)
     shifts = n.op("broadcast_to", n.cast(shift, INT64), len(axes))
     for position, each in enumerate(axes):
-        x = n.op("gather", x, n.op("sub", n.op("range", 0, n.size(x, each)), n.op("floor_mod", n.op("gather", shifts, position), n.size(x, each))), each)
+        x = n.op(
+            "gather",
+            x,
+            n.op(
+                "sub",
+                n.op("range", 0, n.size(x, each)),
+                n.op("floor_mod", n.op("gather", shifts, position), n.size(x, each)),
+            ),
+            each,
+        )
     return x
 
 

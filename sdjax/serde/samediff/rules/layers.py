@@ -47,7 +47,9 @@ def _standardize(n: Writing, x: Value, axis: Any, epsilon: float) -> Any:
 @writes("layer_norm")
 def _layer_norm(n: Writing, x: Value, gain: Any, bias: Any, channels_first: bool, axis: Any, epsilon: float) -> Any:
     channels = [1 if channels_first else -1]
-    return _affine(n, n.op("standardize", x, channels if isinstance(axis, str) else axis, epsilon=epsilon), channels, gain, bias)
+    return _affine(
+        n, n.op("standardize", x, channels if isinstance(axis, str) else axis, epsilon=epsilon), channels, gain, bias
+    )
 
 
 @writes("trailing_layer_norm")
@@ -60,7 +62,9 @@ def _trailing_layer_norm(n: Writing, x: Value, gain: Value, bias: Any, axis: int
 
 @writes("rms_norm")
 def _rms_norm(n: Writing, x: Value, gain: Value | None, axis: Any, epsilon: float) -> Any:
-    return _affine(n, _over_root(n, x, n.op("reduce_mean", n.op("square", x), axis, keepdims=True), epsilon), n.axes(x), gain, None)
+    return _affine(
+        n, _over_root(n, x, n.op("reduce_mean", n.op("square", x), axis, keepdims=True), epsilon), n.axes(x), gain, None
+    )
 
 
 @writes("group_norm")
@@ -72,11 +76,15 @@ def _group_norm(n: Writing, x: Value, groups: int, gain: Any, bias: Any, channel
 
 
 @writes("batch_norm")
-def _batch_norm(n: Writing, x: Value, mean: Value, variance: Value, gamma: Any, beta: Any, epsilon: float, **_: Any) -> Any:
+def _batch_norm(
+    n: Writing, x: Value, mean: Value, variance: Value, gamma: Any, beta: Any, epsilon: float, **_: Any
+) -> Any:
     """With the stored statistics, as outside training. Java's own op differentiates as if they were the batch's."""
     axes = n.axes(x)
     mean, variance = (_along(n, n.cast(each, n.dtype), x, axes) for each in (mean, variance))
-    return _affine(n, n.op("div", n.op("sub", x, mean), n.op("sqrt", n.op("add", variance, epsilon))), axes, gamma, beta)
+    return _affine(
+        n, n.op("div", n.op("sub", x, mean), n.op("sqrt", n.op("add", variance, epsilon))), axes, gamma, beta
+    )
 
 
 @writes("fused_batch_norm")
@@ -106,7 +114,9 @@ def _attention(n: Writing, mask: Value | None, scaled: bool, **_: Any) -> Any:
 
 
 @writes("scaled_dot_product_attention")
-def _scaled_attention(n: Writing, queries: Value, keys: Value, values: Value, mask: Any, causal: bool, scale: Any) -> Any:
+def _scaled_attention(
+    n: Writing, queries: Value, keys: Value, values: Value, mask: Any, causal: bool, scale: Any
+) -> Any:
     heads, groups = n.size(queries, 1), n.size(keys, 1)
     if heads != groups:
         sources = n.op("div", n.op("mul", n.op("range", 0, heads), groups), heads)
@@ -183,7 +193,9 @@ def _lstm_layer(n: Writing, x: Value, weights: Value, r_weights: Value, **given:
 
 def _block_weights(n: Writing, weights: Value, given: dict[str, Any]) -> dict[str, Value]:
     units = n.op("div", n.size(weights, 1), 4)
-    return {name: _zeros(n, given[name], units) for name in PEEPHOLES} | {"bias": _zeros(n, given["bias"], n.size(weights, 1))}
+    return {name: _zeros(n, given[name], units) for name in PEEPHOLES} | {
+        "bias": _zeros(n, given["bias"], n.size(weights, 1))
+    }
 
 
 @writes("lstm_cell")
@@ -197,14 +209,22 @@ def _lstm_block(n: Writing, x: Value, weights: Value, data_format: RnnDataFormat
         raise UnsupportedError("with max_ts_length")
     batch, units = n.size(x, data_format.name.index("N")), n.op("div", n.size(weights, 1), 4)
     states = (_zeros(n, given[name], batch, units) for name in ("c_last", "y_last"))
-    inputs = [n.tensor(n.size(x, data_format.name.index("T")), "int64"), x, *states, weights, *_block_weights(n, weights, given).values()]
+    inputs = [
+        n.tensor(n.size(x, data_format.name.index("T")), "int64"),
+        x,
+        *states,
+        weights,
+        *_block_weights(n, weights, given).values(),
+    ]
     ints, floats = [1, list(RnnDataFormat).index(data_format)], [given["forget_bias"], given["cell_clip"]]
     return n.net.emit("lstmBlock", inputs, [n.dtype] * 7, ints=ints, floats=floats)
 
 
 @writes("gru")
 def _gru(n: Writing, x: Value, h_last: Value, wx: Value, wh: Value, biases: Any) -> Any:
-    return n.plain(h_last=n.op("broadcast_to", h_last, [n.size(x, 1), n.size(wh, 0)]), biases=_zeros(n, biases, n.size(wx, 1)))
+    return n.plain(
+        h_last=n.op("broadcast_to", h_last, [n.size(x, 1), n.size(wh, 0)]), biases=_zeros(n, biases, n.size(wx, 1))
+    )
 
 
 @writes("gru_cell")
@@ -241,6 +261,6 @@ def _resize(n: Writing, x: Value, size: Any, preserve_aspect_ratio: bool = False
 
 @writes("crop_and_resize")
 def _crop_and_resize(n: Writing, image: Value, crop_boxes: Value, method: str, **_: Any) -> Any:
-    return n.plain(image=n.cast(image, n.dtype), crop_boxes=n.cast(crop_boxes, n.dtype), java={"ints": [method == "nearest"]})
-
-
+    return n.plain(
+        image=n.cast(image, n.dtype), crop_boxes=n.cast(crop_boxes, n.dtype), java={"ints": [method == "nearest"]}
+    )

@@ -101,7 +101,11 @@ def _log_poisson(n: Writing, labels: Value, log_predictions: Value, weights: Any
     if full:
         present = n.cast(n.op("neq", labels, 0), n.dtype)
         y = n.op("add", labels, n.op("sub", 1, present))
-        stirling = n.op("add", n.op("mul", y, n.op("sub", n.op("log", y), 1)), n.op("mul", n.op("log", n.op("mul", y, 6.283185307179586)), 0.5))
+        stirling = n.op(
+            "add",
+            n.op("mul", y, n.op("sub", n.op("log", y), 1)),
+            n.op("mul", n.op("log", n.op("mul", y, 6.283185307179586)), 0.5),
+        )
         losses = n.op("add", losses, n.op("mul", stirling, present))
     return _reduced(n, losses, weights, loss_reduce)
 
@@ -114,7 +118,9 @@ def _cosine(n: Writing, labels: Value, predictions: Value, weights: Any, loss_re
 
 
 @writes("softmax_cross_entropy")
-def _softmax_cross_entropy(n: Writing, labels: Value, logits: Value, weights: Any, loss_reduce: Any, label_smoothing: float) -> Any:
+def _softmax_cross_entropy(
+    n: Writing, labels: Value, logits: Value, weights: Any, loss_reduce: Any, label_smoothing: float
+) -> Any:
     if label_smoothing:
         share = n.op("div", label_smoothing, n.tensor(n.size(labels, -1), n.dtype))
         labels = n.op("add", n.op("mul", labels, 1 - label_smoothing), share)
@@ -133,4 +139,6 @@ def _with_logits(n: Writing, logits: Value, labels: Value, axis: int) -> Any:
 @writes("weighted_cross_entropy_with_logits")
 def _weighted_cross_entropy(n: Writing, labels: Value, logits: Value, weights: Value) -> Any:
     factor = n.op("add", n.op("mul", n.op("sub", weights, 1), labels), 1)
-    return n.op("add", n.op("mul", n.op("sub", 1, labels), logits), n.op("mul", factor, n.op("softplus", n.op("neg", logits))))
+    return n.op(
+        "add", n.op("mul", n.op("sub", 1, labels), logits), n.op("mul", factor, n.op("softplus", n.op("neg", logits)))
+    )

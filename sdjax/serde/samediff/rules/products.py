@@ -74,10 +74,14 @@ def _grouped(n: Writing, x: Value, *groups: list[int]) -> Value:
 
 
 @writes("tensor_mmul")
-def _tensor_mmul(n: Writing, x: Value, y: Value, transpose_x: bool, transpose_y: bool, transpose_z: bool, **_: Any) -> Any:
+def _tensor_mmul(
+    n: Writing, x: Value, y: Value, transpose_x: bool, transpose_y: bool, transpose_z: bool, **_: Any
+) -> Any:
     x, y = n.op("permute", x) if transpose_x else x, n.op("permute", y) if transpose_y else y
     inner = n.axes(x, "axes_x"), n.axes(y, "axes_y")
-    rows, columns = ([axis for axis in range(n.rank(each)) if axis not in axes] for each, axes in zip((x, y), inner, strict=True))
+    rows, columns = (
+        [axis for axis in range(n.rank(each)) if axis not in axes] for each, axes in zip((x, y), inner, strict=True)
+    )
     result = n.op("mmul", _grouped(n, x, rows, inner[0]), _grouped(n, y, inner[1], columns))
     result = n.op("reshape", result, [*(n.size(x, axis) for axis in rows), *(n.size(y, axis) for axis in columns)])
     return n.op("permute", result) if transpose_z else result
@@ -103,7 +107,10 @@ def _einsum(n: Writing, equation: str, inputs: list[Value]) -> Any:
         batch, inner = ([c for c in have if c in other and (c in later) == kept] for kept in (True, False))
         rows, columns = [c for c in have if c not in other], [c for c in other if c not in have]
         sizes = dict(zip(other + have, n.sizes(y) + n.sizes(x), strict=True))
-        if any(1 in (pair := (n.size(x, have.index(c)), n.size(y, other.index(c)))) and pair != (1, 1) for c in batch + inner):
+        if any(
+            1 in (pair := (n.size(x, have.index(c)), n.size(y, other.index(c)))) and pair != (1, 1)
+            for c in batch + inner
+        ):
             raise UnsupportedError("that broadcasts")
         a = _grouped(n, x, *([have.index(c) for c in group] for group in (batch, rows, inner)))
         b = _grouped(n, y, *([other.index(c) for c in group] for group in (batch, inner, columns)))
@@ -155,7 +162,13 @@ def _qr(n: Writing, x: Value, full: bool) -> Any:
 
 @writes("svd")
 def _svd(n: Writing, x: Value, full_uv: bool, compute_uv: bool, switch_num: int) -> Any:
-    return n.net.emit("svd", [x], [n.dtype] * len(n.types), ints=[full_uv, compute_uv, switch_num], properties={"computeUv": compute_uv})
+    return n.net.emit(
+        "svd",
+        [x],
+        [n.dtype] * len(n.types),
+        ints=[full_uv, compute_uv, switch_num],
+        properties={"computeUv": compute_uv},
+    )
 
 
 @writes("lu")

@@ -74,7 +74,9 @@ def x_log_y(n: Writing, x: Value, y: Value) -> Value:
 @writes("entropy", "shannon_entropy", "log_entropy")
 def _entropy(n: Writing, x: Value, base: float = math.e, **along: Any) -> Any:
     """Java's give NaN for 0 ln 0."""
-    total = n.op("div", n.op("reduce_sum", x_log_y(n, x, x), **along), -math.log(2 if n.name == "shannon_entropy" else base))
+    total = n.op(
+        "div", n.op("reduce_sum", x_log_y(n, x, x), **along), -math.log(2 if n.name == "shannon_entropy" else base)
+    )
     return n.op("log", total) if n.name == "log_entropy" else total
 
 
@@ -84,9 +86,13 @@ def _position(n: Writing, x: Value, axis: Any, keepdims: bool, last: bool) -> An
         return n.op("zeros_like", x, INT64)
     if last:
         count = n.op("reduce_sum", n.op("ones_like", x, INT64), axis=axis, keepdims=keepdims)
-        return n.op("sub", n.op("sub", count, 1), n.op(n.name, n.op("reverse", x, axis=axis), axis=axis, keepdims=keepdims))
+        return n.op(
+            "sub", n.op("sub", count, 1), n.op(n.name, n.op("reverse", x, axis=axis), axis=axis, keepdims=keepdims)
+        )
     x = n.cast(x, _INT32) if n.kind(x) == "b" else x
-    return n.plain(x=x, axis=tuple(sorted(n.axes(x))) if axis or keepdims else None, java={"bools": [keepdims], "dtypes": [INT64]})
+    return n.plain(
+        x=x, axis=tuple(sorted(n.axes(x))) if axis or keepdims else None, java={"bools": [keepdims], "dtypes": [INT64]}
+    )
 
 
 @writes("iamax", "iamin")
@@ -97,7 +103,9 @@ def _farthest(n: Writing, x: Value, **along: Any) -> Any:
 @writes("first_index", "last_index")
 def _index(n: Writing, x: Value, condition: Any, **along: Any) -> Any:
     met = n.op("match_condition", x, condition)
-    return n.op("where", n.op("reduce_any", met, **along), n.op("argmax", met, last=n.name == "last_index", **along), -1)
+    return n.op(
+        "where", n.op("reduce_any", met, **along), n.op("argmax", met, last=n.name == "last_index", **along), -1
+    )
 
 
 @writes("is_max")
@@ -124,7 +132,9 @@ def _statistics(n: Writing, x: Value, shift: Value | None, **along: Any) -> Any:
 @writes("normalize_moments")
 def _normalize_moments(n: Writing, counts: Value, sums: Value, squares: Value, shift: Value | None) -> Any:
     mean = n.op("div", sums, counts)
-    return mean if shift is None else n.op("add", mean, shift), n.op("sub", n.op("div", squares, counts), n.op("square", mean))
+    return mean if shift is None else n.op("add", mean, shift), n.op(
+        "sub", n.op("div", squares, counts), n.op("square", mean)
+    )
 
 
 @writes("pair_with_slices")
@@ -203,7 +213,12 @@ def _top_k(n: Writing, x: Value, k: Any, axis: int, largest: bool, sorted: bool)
 
 @writes("in_top_k")
 def _in_top_k(n: Writing, predictions: Value, targets: Value, k: Any) -> Any:
-    own = n.op("reduce_sum", n.op("mul", predictions, n.op("one_hot", targets, n.size(predictions, -1), dtype=n.net.dtype(predictions))), -1, keepdims=True)
+    own = n.op(
+        "reduce_sum",
+        n.op("mul", predictions, n.op("one_hot", targets, n.size(predictions, -1), dtype=n.net.dtype(predictions))),
+        -1,
+        keepdims=True,
+    )
     return n.op("lt", n.op("count_non_zero", n.op("gt", predictions, own), -1), k)
 
 
@@ -230,8 +245,16 @@ def _unsorted_segments(n: Writing, data: Value, segment_ids: Value, num_segments
 
 
 @writes("confusion_matrix")
-def _confusion(n: Writing, labels: Value, predictions: Value, weights: Value | None, num_classes: Any, dtype: Any) -> Any:
+def _confusion(
+    n: Writing, labels: Value, predictions: Value, weights: Value | None, num_classes: Any, dtype: Any
+) -> Any:
     labels, predictions = (n.op("reshape", each, -1) for each in (labels, predictions))
-    count = n.op("add", n.op("reduce_max", n.op("maximum", labels, predictions)), 1) if num_classes is None else n.fixed("num_classes")[0]
+    count = (
+        n.op("add", n.op("reduce_max", n.op("maximum", labels, predictions)), 1)
+        if num_classes is None
+        else n.fixed("num_classes")[0]
+    )
     rows, columns = (n.op("one_hot", each, count, dtype=FLOAT64) for each in (labels, predictions))
-    return n.op("mmul", rows, columns if weights is None else n.op("mul", columns, n.op("reshape", weights, (-1, 1))), True)
+    return n.op(
+        "mmul", rows, columns if weights is None else n.op("mul", columns, n.op("reshape", weights, (-1, 1))), True
+    )

@@ -47,7 +47,9 @@ def _range(n: Writing, start: Any, stop: Any, step: Any, **_: Any) -> Any:
         count = n.tensor(max(np.ceil((known[1] - known[0]) / known[2]), 0), INT64)
     else:
         count = n.cast(n.op("maximum", n.op("ceil", n.op("div", n.op("sub", last, first), stride)), 0), INT64)
-    counted = n.java("range", n.tensor(0, INT64), n.op("reshape", count, ()), n.tensor(1, INT64), dtype=INT64, dtypes=[INT64])
+    counted = n.java(
+        "range", n.tensor(0, INT64), n.op("reshape", count, ()), n.tensor(1, INT64), dtype=INT64, dtypes=[INT64]
+    )
     counted = n.net.retyped(counted, counted.type._replace(shape=(None,)))
     if known[0] == 0 and known[2] == 1:
         return counted
@@ -62,7 +64,9 @@ def _range_to_magnitude(n: Writing, dtype: Any, **bounds: Any) -> Any:
 @writes("linspace")
 def _linspace(n: Writing, start: Value, stop: Value, number: Any, dtype: Any) -> Any:
     start, steps = n.cast(start, FLOAT64), n.op("maximum", n.op("sub", n.tensor(number, FLOAT64), 1), 1)
-    return n.op("add", n.op("mul", n.op("range", 0, number, 1, FLOAT64), n.op("div", n.op("sub", stop, start), steps)), start)
+    return n.op(
+        "add", n.op("mul", n.op("range", 0, number, 1, FLOAT64), n.op("div", n.op("sub", stop, start), steps)), start
+    )
 
 
 @writes("eye")
@@ -184,16 +188,24 @@ def _split(n: Writing, x: Value, sizes: Any, axis: Any, num_split: Any, ragged: 
         given = n.op("maximum", _vector(n, sizes), 0)
         rest = n.op("sub", n.size(x, axis), n.op("reduce_sum", given))
         known = n.known(sizes)
-        sizes = sizes if known is not None and -1 not in known else n.op("add", given, n.op("mul", n.op("lt", _vector(n, sizes), 0), rest))
+        sizes = (
+            sizes
+            if known is not None and -1 not in known
+            else n.op("add", given, n.op("mul", n.op("lt", _vector(n, sizes), 0), rest))
+        )
     inputs, ints = ([], [count, axis]) if sizes is None else ([_vector(n, sizes)], [axis])
-    return n.net.emit("split_v" if inputs else "split", [x, *inputs], [n.dtype] * count, ints=ints, properties=properties)
+    return n.net.emit(
+        "split_v" if inputs else "split", [x, *inputs], [n.dtype] * count, ints=ints, properties=properties
+    )
 
 
 @writes("broadcast_to")
 def _broadcast_to(n: Writing, x: Value, shape: Any, both_ways: bool) -> Any:
     if n.kind(x) == "f" or both_ways:  # which has a gradient in Java
         return n.op("add", x, n.op("fill", shape, n.dtype))
-    return x if n.known(shape) is not None and not len(n.fixed("shape")) else n.java("broadcast_to", x, _vector(n, shape))
+    return (
+        x if n.known(shape) is not None and not len(n.fixed("shape")) else n.java("broadcast_to", x, _vector(n, shape))
+    )
 
 
 @writes("meshgrid")
@@ -208,7 +220,10 @@ def _tile(n: Writing, x: Value, repeat: Any) -> Any:
     if n.known(repeat) is None:
         return n.plain()
     repeat = n.fixed("repeat")
-    return n.plain(x=n.op("expand_dims", x, tuple(range(len(repeat) - n.rank(x)))), repeat=(1,) * (n.rank(x) - len(repeat)) + repeat)
+    return n.plain(
+        x=n.op("expand_dims", x, tuple(range(len(repeat) - n.rank(x)))),
+        repeat=(1,) * (n.rank(x) - len(repeat)) + repeat,
+    )
 
 
 @writes("reverse")
@@ -222,7 +237,12 @@ def _reverse(n: Writing, x: Value, axis: Any) -> Any:
 def _reverse_sequence(n: Writing, x: Value, seq_lengths: Value, seq_axis: int, batch_axis: int) -> Any:
     (seq_axis,), (batch_axis,) = n.axes(x, "seq_axis"), n.axes(x, "batch_axis")
     properties = {"seqDim": seq_axis, "batchDim": batch_axis}
-    return n.plain(seq_lengths=n.cast(seq_lengths, INT64), seq_axis=seq_axis, batch_axis=batch_axis, java={"properties": properties})
+    return n.plain(
+        seq_lengths=n.cast(seq_lengths, INT64),
+        seq_axis=seq_axis,
+        batch_axis=batch_axis,
+        java={"properties": properties},
+    )
 
 
 @writes("pad", "mirror_pad")
@@ -232,7 +252,9 @@ def _pad(n: Writing, x: Value, padding: Any, mode: PadMode, constant: Any = 0) -
     if n.kind(x) == "b":
         return n.op("pad", n.cast(x, "int8"), padding, mode, int(constant))
     properties = {"mode": mode.name, "constant": float(constant)}
-    return n.java("pad", x, n.tensor(padding, "int32"), ints=[list(PadMode).index(mode)], floats=[constant], properties=properties)
+    return n.java(
+        "pad", x, n.tensor(padding, "int32"), ints=[list(PadMode).index(mode)], floats=[constant], properties=properties
+    )
 
 
 @writes("bitcast")

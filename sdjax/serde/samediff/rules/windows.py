@@ -44,7 +44,9 @@ def _placed(n: Writing, x: Value, window: Window, data_format: DataFormat, fill:
     pads = _pads(n, x, window, data_format)
     if all(before == after for before, after in pads):
         return x, window._replace(padding=pads)
-    return n.op("pad", x, _spread(data_format, pads, (0, 0)), constant=fill), window._replace(padding=((0, 0),) * len(pads))
+    return n.op("pad", x, _spread(data_format, pads, (0, 0)), constant=fill), window._replace(
+        padding=((0, 0),) * len(pads)
+    )
 
 
 def _fields(window: Window, *rest: int, **properties: Any) -> dict[str, Any]:
@@ -53,7 +55,9 @@ def _fields(window: Window, *rest: int, **properties: Any) -> dict[str, Any]:
     pads = [0] * len(window.kernel) if isinstance(window.padding, PaddingMode) else [pair[0] for pair in window.padding]
     lists = {"k": window.kernel, "s": window.stride, "p": pads, "d": window.dilation}
     axes = "DHW"[-len(pads) :] if len(pads) > 1 else [""]
-    properties |= {key + axis: np.int64(each) for key, sizes in lists.items() for axis, each in zip(axes, sizes, strict=True)}
+    properties |= {
+        key + axis: np.int64(each) for key, sizes in lists.items() for axis, each in zip(axes, sizes, strict=True)
+    }
     properties |= {"isSameMode": same, "paddingMode": "SAME" if same else "VALID"}
     return {"ints": [*(each for sizes in lists.values() for each in sizes), same, *rest], "properties": properties}
 
@@ -80,7 +84,9 @@ def _in_groups(n: Writing, x: Value, weights: Value, bias: Value | None, axis: i
 
 
 @writes("conv1d", "conv2d", "conv3d", "depthwise_conv2d")
-def _convolution(n: Writing, x: Value, weights: Value, bias: Any, weights_format: Any, groups: int = 1, **attrs: Any) -> Any:
+def _convolution(
+    n: Writing, x: Value, weights: Value, bias: Any, weights_format: Any, groups: int = 1, **attrs: Any
+) -> Any:
     weights, kernel = _kernel(n, weights, weights_format)
     if groups > 1:
         return _in_groups(n, x, weights, bias, -1, groups=groups, **attrs)
@@ -100,15 +106,23 @@ def _separable(n: Writing, x: Value, depth_weights: Value, point_weights: Any, b
 
 
 @writes("deconv1d", "deconv2d", "deconv3d")
-def _deconvolution(n: Writing, x: Value, weights: Value, bias: Any, weights_format: Any, output_padding: Any, **attrs: Any) -> Any:
+def _deconvolution(
+    n: Writing, x: Value, weights: Value, bias: Any, weights_format: Any, output_padding: Any, **attrs: Any
+) -> Any:
     weights, kernel = _kernel(n, weights, weights_format)
     if attrs["groups"] > 1:
         return _in_groups(n, x, weights, bias, -1, output_padding=output_padding, **attrs)
-    layout, window = attrs["data_format"], window_of(len(kernel), kernel, attrs["stride"], attrs["dilation"], attrs["padding"])
+    layout, window = (
+        attrs["data_format"],
+        window_of(len(kernel), kernel, attrs["stride"], attrs["dilation"], attrs["padding"]),
+    )
     pads = window.pads(window.stride)
     extra = output_padding * (len(kernel) // len(output_padding))
     if isinstance(window.padding, PaddingMode):
-        ends = [reach - stride - before for reach, stride, (before, _) in zip(window.reach, window.stride, pads, strict=True)]
+        ends = [
+            reach - stride - before
+            for reach, stride, (before, _) in zip(window.reach, window.stride, pads, strict=True)
+        ]
     else:
         ends = [after for _, after in pads]
     cuts = [(before, end - more) for (before, _), end, more in zip(pads, ends, extra, strict=True)]
@@ -120,7 +134,11 @@ def _uncovered(n: Writing, x: Value, weights: Value, bias: Any, window: Window, 
     rank, last = len(cuts), layout.name.endswith("C")
     if rank == 1:
         axis, flat = _spatial(layout)[0], Window((1, *window.kernel), (1, *window.stride), (1, *window.dilation), ())
-        x, weights, layout = n.op("expand_dims", x, axis), n.op("expand_dims", weights, 0), DataFormat("NHWC" if last else "NCHW")
+        x, weights, layout = (
+            n.op("expand_dims", x, axis),
+            n.op("expand_dims", weights, 0),
+            DataFormat("NHWC" if last else "NCHW"),
+        )
         return n.op("squeeze", _uncovered(n, x, weights, bias, flat, layout, [(0, 0), *cuts]), axis)
     even = all(before == after for before, after in cuts)
     fields = _fields(window._replace(padding=tuple(cuts) if even else ((0, 0),) * rank), last, dataFormat=layout.name)
@@ -135,10 +153,16 @@ def _uncovered(n: Writing, x: Value, weights: Value, bias: Any, window: Window, 
 
 
 @writes("deconv2d_tf", "deconv3d_tf")
-def _deconvolution_to_shape(n: Writing, weights: Value, x: Value, weights_format: Any, groups: int, **attrs: Any) -> Any:
+def _deconvolution_to_shape(
+    n: Writing, weights: Value, x: Value, weights_format: Any, groups: int, **attrs: Any
+) -> Any:
     if groups > 1:
         raise UnsupportedError("with groups")
-    (weights, kernel), layout, shape = _kernel(n, weights, weights_format), attrs["data_format"], n.fixed("output_shape")
+    (weights, kernel), layout, shape = (
+        _kernel(n, weights, weights_format),
+        attrs["data_format"],
+        n.fixed("output_shape"),
+    )
     window = window_of(len(kernel), kernel, attrs["stride"], attrs["dilation"], attrs["padding"])
     sizes = tuple(shape[axis] for axis in _spatial(layout))
     axes = zip(sizes, window.counts(sizes), window.stride, window.reach, window.pads(sizes), strict=True)
@@ -147,11 +171,20 @@ def _deconvolution_to_shape(n: Writing, weights: Value, x: Value, weights_format
 
 
 @writes("max_pooling1d", "avg_pooling1d")
-def _pool_1d(n: Writing, x: Value, kernel: Any, stride: Any, dilation: Any, padding: Any, data_format: Any, **more: Any) -> Any:
+def _pool_1d(
+    n: Writing, x: Value, kernel: Any, stride: Any, dilation: Any, padding: Any, data_format: Any, **more: Any
+) -> Any:
     window, axis = window_of(1, kernel, stride, dilation, padding), _spatial(data_format)[0]
     padding = padding if padding is PaddingMode.SAME else ((0, 0), *window.pads(kernel))
-    attrs = {"stride": (1, *stride), "dilation": (1, *dilation), "padding": padding, "data_format": ("NHWC", "NCHW")[axis - 1]}
-    return n.op("squeeze", n.op(n.name.replace("1d", "2d"), n.op("expand_dims", x, axis), (1, *kernel), **attrs, **more), axis)
+    attrs = {
+        "stride": (1, *stride),
+        "dilation": (1, *dilation),
+        "padding": padding,
+        "data_format": ("NHWC", "NCHW")[axis - 1],
+    }
+    return n.op(
+        "squeeze", n.op(n.name.replace("1d", "2d"), n.op("expand_dims", x, axis), (1, *kernel), **attrs, **more), axis
+    )
 
 
 @writes("max_pooling2d", "max_pooling3d", "avg_pooling2d", "avg_pooling3d")
@@ -161,7 +194,10 @@ def _pool(n: Writing, x: Value, data_format: DataFormat, count_include_pad: bool
         return n.op(n.name, n.cast(x, "float64"), data_format=data_format, **attrs)
     padded, window = _placed(n, x, window_of(rank, **attrs), data_format, -math.inf if kind == "MAX" else 0)
     if kind == "AVG" and padded is not x and not count_include_pad:
-        sums, counts = (n.op(n.name, each, data_format=data_format, count_include_pad=True, **attrs) for each in (x, n.op("ones_like", x)))
+        sums, counts = (
+            n.op(n.name, each, data_format=data_format, count_include_pad=True, **attrs)
+            for each in (x, n.op("ones_like", x))
+        )
         return n.op("div", sums, counts)
     extra = int(count_include_pad)
     layout = {"isNHWC": last, "extra": float(extra)} if rank == 2 else {"isNCDHW": not last}
@@ -176,8 +212,15 @@ def _pool(n: Writing, x: Value, data_format: DataFormat, count_include_pad: bool
 def _centre_windows(n: Writing, x: Value, kernel: Any, stride: Any, dilation: Any, data_format: DataFormat) -> Any:
     window = window_of(len(kernel), kernel, stride, dilation, PaddingMode.SAME)
     axes = zip(_spatial(data_format), window.reach, window.stride, strict=True)
-    left = [n.op("sub", n.op("floor_mod", n.op("sub", n.size(x, axis), 1), step), reach - 1) for axis, reach, step in axes]
-    return n.op("slice", x, _spread(data_format, [n.op("div", n.op("maximum", each, 0), 2) for each in left], 0), [-1] * len(data_format))
+    left = [
+        n.op("sub", n.op("floor_mod", n.op("sub", n.size(x, axis), 1), step), reach - 1) for axis, reach, step in axes
+    ]
+    return n.op(
+        "slice",
+        x,
+        _spread(data_format, [n.op("div", n.op("maximum", each, 0), 2) for each in left], 0),
+        [-1] * len(data_format),
+    )
 
 
 @writes("im2col")
@@ -202,7 +245,12 @@ def _dilation(n: Writing, x: Value, weights: Value, **attrs: Any) -> Any:
     window = window_of(2, kernel, **attrs)
     if window.padding is not PaddingMode.SAME:
         x = n.op("pad", x, _spread(DataFormat.NHWC, window.pads(kernel), (0, 0)), constant=-math.inf)
-    return n.java("dilation2d", x, weights, ints=[window.padding is PaddingMode.SAME, 1, *window.dilation, 1, 1, *window.stride, 1])
+    return n.java(
+        "dilation2d",
+        x,
+        weights,
+        ints=[window.padding is PaddingMode.SAME, 1, *window.dilation, 1, 1, *window.stride, 1],
+    )
 
 
 @writes("space_to_depth", "depth_to_space")
