@@ -8,7 +8,7 @@ from typing import Any, cast
 from sdjax.importers.dataflow import Flow, FlowNode, outermost, structure
 from sdjax.importers.dataflow.nodes import Kind, Ref
 from sdjax.importers.dataflow.state import checks_of
-from sdjax.importers.dataflow.trimming import live_values, stage_branches, trimmed
+from sdjax.importers.dataflow.trimming import live_values, trimmed
 from sdjax.importers.limits import Budget, Limits
 from sdjax.importers.samediff.flat import Family, FlatGraph, FlatNode, FlatVariable, parse
 from sdjax.importers.samediff.reading import RULES, Reading
@@ -108,7 +108,6 @@ class _Importer:
         roots = [value for name in names if isinstance(value := tensors[self.refs[name]], Value)]
         graph.outputs = [] if outputs is None else roots
         graph = trimmed(graph, live_values(graph, [*roots, *(sources.values() if outputs is None else ())]))
-        stage_branches(graph)
         graph.losses = list(dict.fromkeys(value for name in self.flat.losses if (value := graph.get(name))))
         return graph
 

@@ -17,8 +17,7 @@ from sdjax.ir.graph import Node, Value
 from sdjax.ir.types import Shape, TensorType
 from sdjax.ops import OPS
 from sdjax.ops.context import MEASURE
-from sdjax.ops.promotion import Weak
-from sdjax.ops.promotion import _common_dtype as common_dtype
+from sdjax.ops.promotion import Weak, common_dtype
 from sdjax.serde.samediff.net import ORIGIN, Net
 
 Rule: TypeAlias = Callable[..., Any]  # given the `Writing` and the op's arguments by keyword, it gives the results
