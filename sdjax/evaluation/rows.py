@@ -32,9 +32,12 @@ def read_rows(
         raise ShapeError(f"{described} have no columns on axis {axis}.")
     shape, axis = predictions.shape, axis % predictions.ndim
     rest = shape[:axis] + shape[axis + 1 :]
+    mask = None if mask is None else _numbers(mask, "the mask's values")
+    # One-hot labels that are read on the wrong axis are found out later; class numbers and masks are not.
+    doubtful = labels.shape == rest or (per_output_masks and mask is not None and mask.shape == rest)
+    if guessed and doubtful and len(shape) > 2 and rest == shape[:-1] and shape[axis] > 1:
+        raise ShapeError(f"{described} could have their columns on axis 1 or on the last. Pass axis=1 or axis=-1.")
     if labels.shape == rest:
-        if class_numbers and guessed and len(shape) > 2 and rest == shape[:-1] and shape[axis] > 1:
-            raise ShapeError(f"{described} could have their classes on axis 1 or on the last. Pass axis=1 or axis=-1.")
         labels = np.expand_dims(labels, axis)
     if labels.shape != shape and not (class_numbers and labels.shape == (*shape[:axis], 1, *shape[axis + 1 :])):
         raise ShapeError(f"{described} do not fit together. {_AXIS_HINT if len(shape) > 2 else ''}".strip())
@@ -75,9 +78,8 @@ def _numbers(value: Any, name: str) -> HostArray:
     return array.astype(np.int64, copy=False)
 
 
-def _mask(mask: Any, shape: tuple[int, ...], axis: int) -> HostArray:
+def _mask(given: HostArray, shape: tuple[int, ...], axis: int) -> HostArray:
     """The mask as booleans of the predictions' shape, or with 1 on `axis`."""
-    given = _numbers(mask, "the mask's values")
     if not ((given == 0) | (given == 1)).all():
         raise ArgumentError("a mask holds only 0 and 1: evaluations do not weigh examples.")
     valid = given != 0

@@ -45,6 +45,7 @@ SEQUENCES = np.full((2, 5, 3), 1 / 3)
         (e.ROC(10), ([0, 1], [-1, 2]), "threshold_steps"),
         (e.ROCMultiClass(), ([0, 1], [0.1, 0.2]), "use ROC"),
         (e.RegressionEvaluation(), ([1, 2], P), "do not fit"),
+        (e.RegressionEvaluation(), (SEQUENCES[:, :3], SEQUENCES[:, :3], np.eye(2, 3)), "Pass axis=1 or axis=-1"),
         (e.EvaluationCalibration(), ([0, 1], P * 2), "probabilities"),
     ],
 )
