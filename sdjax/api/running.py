@@ -285,7 +285,9 @@ class Running(Editing):
         runtime.arrange(layout)
         self._on_mesh_now += 1
         try:
-            yield
+            # The caller's own set_mesh may have explicit axes, which arrays on automatic ones cannot be used under.
+            with contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(layout.mesh):
+                yield
         finally:
             self._on_mesh_now -= 1
         if self._on_mesh_now:

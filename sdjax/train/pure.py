@@ -12,9 +12,9 @@ import numpy as np
 
 from sdjax.ir.errors import ArgumentError
 from sdjax.ir.graph import Node, Value
+from sdjax.lowering.folding import assigned
 from sdjax.lowering.function import GraphFunction
 from sdjax.lowering.keys import key_data
-from sdjax.ops import OPS
 from sdjax.train.batches import read_batch
 from sdjax.train.config import TrainingConfig
 from sdjax.train.recipe import Clock, Optimizer, applied
@@ -41,13 +41,7 @@ class TrainState(NamedTuple):
 
 def assigned_by(nodes: list[Node]) -> list[Value]:
     """The stored tensors that these nodes may give new values."""
-    found = (
-        value
-        for node in nodes
-        if node.op in OPS
-        for value, name in zip(node.inputs, node.params, strict=True)
-        if (operand := OPS[node.op].params[name].operand) and operand.assigned
-    )
+    found = (value for node in nodes for value in assigned(node))
     return [value for value in dict.fromkeys(found) if value.stored and not value.inline]
 
 
@@ -90,16 +84,16 @@ def pure_step(
         key = jnp.stack([stream, clock.iteration.astype(np.uint32)])
 
         def objective(trained: dict[str, Any]) -> Any:
-            results, assigned = function(state.params | trained, feeds, key=key, state=state.stored)
+            results, stored = function(state.params | trained, feeds, key=key, state=state.stored)
             values = sums(losses, list(results.values()))
-            return values.sum(), (values, assigned)
+            return values.sum(), (values, stored)
 
         params = {name: state.params[name] for name in optimizer.names}
-        grads, (values, assigned) = jax.grad(objective, has_aux=True)(params)
+        grads, (values, stored) = jax.grad(objective, has_aux=True)(params)
         updates, updater_state, _ = optimizer.propose(
             params, state.updater_state, grads, values.sum(), lambda at: objective(at)[0], clock
         )
-        new = state.params | applied(params, updates) | assigned
+        new = state.params | applied(params, updates) | stored
         kept = ({name: new[name] for name in names} for names in (state.params, state.stored))
         after = TrainState(next(kept), updater_state, next(kept), clock.iteration + 1, clock.epoch)
         return after, optimizer.reported(values, params, clock).sum()

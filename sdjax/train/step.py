@@ -57,21 +57,17 @@ class Stepper:
             valid = jnp.stack([check.holds() for check in computed]).all()
             return *jax.lax.cond(valid, update, lambda: (weights, buffers)), reported, rest
 
-        compiled = self.jit(step, *arguments[:2], more=2).lower(*arguments).compile()
+        compiled = self.jit(step, (*arguments[:2], None, None), (0, 1)).lower(*arguments).compile()
         if any(leaf.dtype.itemsize > 4 for leaf in jax.tree.leaves(arguments)):
             return Step(functools.partial(_call_in_64_bits, compiled), feed_checks)
         return Step(compiled, feed_checks)  # with no argument that JAX might narrow, the call needs no scope
 
-    def jit(self, function: Callable[..., Any], weights: Arrays, buffers: Arrays, more: int) -> Any:
-        """Jit a function from weights and buffers to their successors, which lie where they lay, and `more` results."""
-        if self._layout is None:
-            return jax.jit(function, donate_argnums=(0, 1))
-        shardings = (
-            [x.sharding for x in weights],
-            [x.sharding for x in buffers],
-            *[self._layout.sharding(None)] * more,
-        )
-        return jax.jit(function, donate_argnums=(0, 1), out_shardings=shardings)
+    def jit(self, function: Callable[..., Any], like: Sequence[Arrays | None], donate: tuple[int, ...]) -> Any:
+        """Jit a function whose results lie on the mesh as those of `like` do. For None, every device gets a copy."""
+        if (layout := self._layout) is None:
+            return jax.jit(function, donate_argnums=donate)
+        shardings = tuple(layout.sharding(None) if each is None else [x.sharding for x in each] for each in like)
+        return jax.jit(function, donate_argnums=donate, out_shardings=shardings)
 
     def propose(
         self, weights: Arrays, buffers: Arrays, frozen: Arrays, feeds: Arrays, clock: Any, values: Any, grads: Tree
@@ -84,13 +80,13 @@ class Stepper:
         reported = self._optimizer.reported(values, params, Clock(*clock))
         return updates, self._packing.pack(jax.tree.leaves(state), jnp), reported, due
 
-    def apply(self, weights: Arrays, buffers: Arrays, updates: Tree) -> tuple[Arrays, Arrays]:
-        return list(applied(self._params(weights), updates).values()), buffers
+    def apply(self, weights: Arrays, updates: Tree) -> tuple[Arrays]:
+        return (list(applied(self._params(weights), updates).values()),)
 
     def finish(self, weights: Arrays, *rest: Any) -> tuple[Arrays, Arrays, Any]:
         """`propose` and `apply`."""
         updates, buffers, reported, _ = self.propose(weights, *rest)
-        return *self.apply(weights, buffers, updates), reported
+        return *self.apply(weights, updates), buffers, reported
 
     def _params(self, weights: Arrays) -> Tree:
         return dict(zip(self._optimizer.names, weights, strict=True))

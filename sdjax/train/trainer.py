@@ -1,6 +1,6 @@
 """Taking steps on a graph, with as little Python between them as a hand-written loop has."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 from sdjax.ir.dtypes import BFLOAT16
 from sdjax.ir.graph import Value, VariableType
 from sdjax.lowering.checks import verify
-from sdjax.lowering.effects import Effects
+from sdjax.lowering.effects import Effects, Update
 from sdjax.lowering.feeds import prepare
 from sdjax.lowering.frame import Mode
 from sdjax.lowering.keys import key_data
@@ -115,66 +115,68 @@ class Trainer:
 
     def watched_step(self, config: TrainingConfig, losses: Losses, batch: Batch, watch: Watch) -> jax.Array:
         """A step in parts, between which listeners get its arrays. Nothing changes until all have had them."""
-        runtime, count = self.runtime, len(losses)
+        runtime = self.runtime
         with runtime.lock:
             fed = self._resolve(batch)
             state = self._state_for(runtime.plan(losses, fed), config._recipe)
-            variables, names = state.optimizer.variables, state.optimizer.names
+            variables = state.optimizer.variables
             plan = runtime.plan((*losses, *watch.activations, *watch.gradients), fed)
             inputs, mode = self._inputs(plan, config, fed)
-            forward, wrt = program(plan, inputs.fixed, mode), tuple(dict.fromkeys((*variables, *watch.gradients)))
-            if watch.op_by_op:
-                ops = Stepwise(runtime, plan, inputs, watch.observe, wrt)
-                results, effects = ops.forward(mode)
-                values, assigned = sums(losses, list(map(to_host, results[:count])), np), effects.updates
-                watch.give_activations(results[count:])
-                grads = ops.backward(dict.fromkeys(losses))
-            else:
-                values, others, found, assigned = runtime.execute(
-                    plan, inputs, ("backward", mode, count, wrt), lambda: differentiating(plan, count, wrt, forward)
-                )
-                watch.give_activations(others)
-                grads = dict(zip(wrt, found, strict=True))
-            watch.give_gradients(grads, variables)
-            stepper = Stepper(plan, count, forward, state)
+            values, grads, assigned = self._watched_gradients(plan, inputs, mode, losses, variables, watch)
+            stepper = Stepper(plan, len(losses), program(plan, inputs.fixed, mode), state)
 
-            def run(part: str, make: Callable[[], Any], *arguments: Any) -> Any:
+            def run(part: Callable[..., Any], like: Sequence[Any], donate: tuple[int, ...], *arguments: Any) -> Any:
+                purpose = (part.__name__, state.optimizer.recipe, state.layout, mode, len(losses))
                 with runtime.scope(plan):
-                    purpose = (part, config._recipe, state.layout, mode, count)
-                    return runtime.executables.find(plan, purpose, *inputs, make)(*arguments)
+                    jitted = runtime.executables.find(plan, purpose, *inputs, lambda: stepper.jit(part, like, donate))
+                    return jitted(*arguments)
 
             weights, frozen = self._weights(plan, state)
-            by_name = {name: grads[value] for name, value in zip(names, variables, strict=True)}
-            rest = frozen, runtime.feeds(plan, inputs.feeds), _clock(config), values, by_name
+            by_name = dict(zip(state.optimizer.names, grads, strict=True))
+            arguments = (
+                weights,
+                state.buffers,
+                frozen,
+                runtime.feeds(plan, inputs.feeds),
+                _clock(config),
+                values,
+                by_name,
+            )
             if watch.wants_updates:
-                updates, buffers, values, due = run(
-                    "propose", lambda: jax.jit(stepper.propose), weights, state.buffers, *rest
-                )
-                for name, value in zip(names, variables, strict=True) if due else ():
+                updates, buffers, values, due = run(stepper.propose, (None, state.buffers, None, None), (), *arguments)
+                for name, value in zip(by_name, variables, strict=True) if due else ():
                     updates[name] = watch.give_update(value, updates[name])
                 weights = runtime.weights(variables)  # a listener may have set some
             self._ready = None
             with self.guard:
                 if watch.wants_updates:
-                    weights, state.buffers = run(
-                        "apply",
-                        lambda: stepper.jit(stepper.apply, weights, state.buffers, 0),
-                        weights,
-                        buffers,
-                        updates,
-                    )
+                    (weights,), state.buffers = run(stepper.apply, (weights,), (0,), weights, updates), buffers
                 else:
-                    weights, state.buffers, values = run(
-                        "finish",
-                        lambda: stepper.jit(stepper.finish, weights, state.buffers, 1),
-                        weights,
-                        state.buffers,
-                        *rest,
-                    )
+                    weights, state.buffers, values = run(stepper.finish, (*arguments[:2], None), (0, 1), *arguments)
                 runtime.graph.arrays.update(zip(variables, weights, strict=True))
                 self._commit(Effects([], assigned))
                 config.iteration_count += 1
         return values
+
+    def _watched_gradients(
+        self, plan: Plan, inputs: Inputs, mode: Mode, losses: Losses, variables: list[Value], watch: Watch
+    ) -> tuple[Any, list[Any], list[Update]]:
+        """The losses, the variables' gradients, and what the run assigns."""
+        count, wrt = len(losses), tuple(dict.fromkeys((*variables, *watch.gradients)))
+        if watch.op_by_op:
+            ops = Stepwise(self.runtime, plan, inputs, watch.observe, wrt)
+            results, effects = ops.forward(mode)
+            values, assigned = sums(losses, list(map(to_host, results[:count])), np), effects.updates
+            watch.give_activations(results[count:])
+            grads = ops.backward(dict.fromkeys(losses))
+        else:
+            backward = differentiating(plan, count, wrt, program(plan, inputs.fixed, mode))
+            purpose = ("backward", mode, count, wrt)
+            values, others, found, assigned = self.runtime.execute(plan, inputs, purpose, lambda: backward)
+            watch.give_activations(others)
+            grads = dict(zip(wrt, found, strict=True))
+        watch.give_gradients(grads, variables)
+        return values, [grads[value] for value in variables], assigned
 
     def measure(self, losses: Losses, batch: Batch, watch: Watch | None) -> Any:
         """The losses on one batch, with no update."""

@@ -22,7 +22,7 @@ def run_python(*arguments, **options):
     return result.stdout
 
 
-def test_build_train_and_run(capsys):
+def test_build_train_and_run(capsys, tmp_path):
     pixels, labels = load_digits(return_X_y=True)
     pixels = pixels / 16
     batches = [(pixels[start : start + 50], labels[start : start + 50]) for start in range(0, 1500, 50)]
@@ -42,10 +42,12 @@ def test_build_train_and_run(capsys):
     history = sd.fit(batches, epochs=5, validation=held_out, listeners=[sdjax.listeners.ScoreListener(50)])
     probs = sd.output({"x": images}, ["probs"])["probs"]
     gradient = sd.calculate_gradients({"x": images, "y": digits}, ["w"])["w"]
+    sd.save(tmp_path / "model.sdjax")
 
     expected = special.softmax(images @ w.value + b.value, -1)
     np.testing.assert_allclose(probs, expected, atol=1e-5)
     np.testing.assert_allclose(gradient, images.T @ (expected - np.eye(10)[digits]) / len(digits), atol=1e-5)
+    np.testing.assert_equal(sdjax.load(tmp_path / "model.sdjax").output({"x": images}, ["probs"])["probs"], probs)
     assert history.losses == sorted(history.losses, reverse=True)
     assert np.mean(probs.argmax(-1) == digits) > 0.8
     assert re.findall(r"iteration (\d+)", capsys.readouterr().out) == ["50", "100"]
