@@ -3,9 +3,7 @@
 Its int8 kernels saturate on x86 processors that lack VNNI, so weights here have 7 bits, and NumPy checks the extremes.
 """
 
-import json
 import logging
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -20,7 +18,6 @@ import sdjax
 from sdjax.ops.families.ggml_blocks import FORMATS
 from tests.importers.onnx.making import model, node, run_in_onnxruntime
 from tests.ops.harness import bools, floats, ints, positive
-from tests.support import downloaded
 
 MS = "com.microsoft"
 Level = onnxruntime.GraphOptimizationLevel
@@ -351,21 +348,3 @@ def test_what_onnxruntimes_quantiser_writes(tmp_path, caplog, form, optimised):
         run(path, feeds, level, path := tmp_path / "optimised.onnx")
     expected = run(path, feeds, Level.ORT_DISABLE_ALL)
     np.testing.assert_allclose(sdjax.load(path).output(feeds)["y"], expected, atol=np.ptp(expected) / 100)
-
-
-def test_minilm_is_as_close_to_onnxruntime_as_that_is_to_itself():
-    """One float that rounds the other way changes a code, and every later layer: so only the first can be exact."""
-    repository = "Xenova/all-MiniLM-L6-v2"
-    sd = sdjax.load(path := downloaded(repository, "onnx/model_quantized.onnx"))
-    vocabulary = json.loads(Path(downloaded(repository, "tokenizer.json")).read_bytes())["model"]["vocab"]
-    long = "a graph is a value that you can build , import , look at , edit , train and save , in any order . "
-    for texts in (["the cat sat on the mat .", "stocks fell ."], [long * 3]):
-        rows = [[vocabulary[word] for word in f"[CLS] {text} [SEP]".split()] for text in texts]
-        ids = np.array([row + [0] * (len(rows[0]) - len(row)) for row in rows])
-        mask = np.int64(ids != 0)
-        feeds = {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids}
-        ours = sd.output(feeds)["last_hidden_state"]
-        plain, fused = (run(path, feeds, level) for level in (Level.ORT_DISABLE_ALL, Level.ORT_ENABLE_ALL))
-        exact = run(downloaded(repository, "onnx/model.onnx"), feeds, Level.ORT_ENABLE_ALL)
-        for a, b in ((ours, plain), (ours, fused), (plain, fused), (plain, exact), (ours, exact)):
-            print(ids.shape, np.linalg.norm(a - b) / np.linalg.norm(b), np.abs(a - b).max())
