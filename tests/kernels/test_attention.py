@@ -3,6 +3,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from scipy.special import softmax
 
@@ -51,7 +52,7 @@ def full(*args):
 @pytest.mark.parametrize(
     ("sizes", "mask", "causal", "dtype"),
     [
-        ({}, keep(2, 1, 1, 133), False, np.float32),
+        full({}, keep(2, 1, 1, 133), False, np.float32),
         ({"heads": 4, "groups": 2, "queries": 150, "keys": 131}, normal(150, 131), True, np.float32),
         ({"queries": 140}, normal(2, 1, 1, 133), True, BFLOAT16),
         full({}, keep(2, 2, 70, 133), False, BFLOAT16),
@@ -146,6 +147,21 @@ def test_it_works_under_every_transformation(transform):
         )
 
     assert_close(run(True), run(False))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("options", [{}, {"remat": True, "mixed_precision": "bfloat16"}])
+def test_fit_takes_the_same_steps(options):
+    def trained(kernels):
+        sd = sdjax.SameDiff()
+        x = sd.placeholder("x", (None, 1, None, 4))
+        h = x @ sd.var("w", normal(4, 4))
+        sd.loss.mean_squared_error(x, sd.nn.scaled_dot_product_attention(h, x, h, causal=True))
+        sd.training_config, sd.kernels = sdjax.TrainingConfig(optax.sgd(0.1), **options), kernels
+        sd.fit({"x": normal(2, 1, 19, 4)}, epochs=2)
+        return sd["w"].value - normal(4, 4)
+
+    assert_close(trained(True), trained(False), BFLOAT16 if options else np.float32)
 
 
 def test_memory_is_linear_in_the_length():

@@ -23,7 +23,7 @@ X, W = normal(16, 4), normal(4, 4, seed=1) / 2
 W_GRADIENT = X.T @ slope(X @ W)
 
 
-@pytest.fixture(params=["function_only", "kernel_only", "both"])
+@pytest.fixture(params=["kernel_only", *(pytest.param(x, marks=pytest.mark.full) for x in ("function_only", "both"))])
 def snake(request):
     return getattr(ops, request.param)
 
@@ -36,6 +36,7 @@ def layer(snake):
     return sd
 
 
+@pytest.mark.parametrize("snake", ["function_only", "kernel_only", "both"], indirect=True)
 def test_output_gradients_and_fit(snake):
     sd = layer(snake)
     assert (sd["y"].shape, sd["y"].dtype) == ((None, 4), np.float32)
@@ -45,6 +46,7 @@ def test_output_gradients_and_fit(snake):
     assert_close(sd["w"].value, W - 0.1 * W_GRADIENT)
 
 
+@pytest.mark.parametrize("snake", ["kernel_only", "both"], indirect=True)
 def test_as_function_under_vmap_and_both_modes(snake):
     fn, params = layer(snake).as_function("loss")
 

@@ -21,7 +21,9 @@ def calls_of_gradient(sd, arrays, platform):
 
 
 @platforms
-@pytest.mark.parametrize(("dtype", "mask"), [(np.float32, (1, 1, 150, 150)), (BFLOAT16, (2, 1, 1, 150))])
+@pytest.mark.parametrize(
+    ("dtype", "mask"), [pytest.param(np.float32, (1, 1, 150, 150), marks=pytest.mark.full), (BFLOAT16, (2, 1, 1, 150))]
+)
 def test_attention_lowers(platform, dtype, mask):
     arrays = dict.fromkeys(["queries", "keys", "values"], normal(2, 3, 150, 40, dtype=dtype)) | {"mask": normal(*mask)}
     sd = graph_of("scaled_dot_product_attention", arrays, ["attention"], causal=True)

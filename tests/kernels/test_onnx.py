@@ -16,6 +16,7 @@ def by_kernel(source, feeds, op):
     return sd.output(feeds)["y"]
 
 
+@pytest.mark.full
 def test_attention():
     feeds = {"q": normal(2, 21, 32), "k": normal(2, 37, 16), "v": normal(2, 37, 12), "mask": normal(21, 37)}
     source = model([node("Attention", "q k v mask", q_num_heads=4, kv_num_heads=2, is_causal=1)], feeds, opset=23)

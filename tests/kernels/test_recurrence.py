@@ -39,7 +39,8 @@ def test_it_matches_its_twin_and_numpy_on_ragged_sizes(sizes, dtype, names):
     assert_close([found["y0"], found["y1"]], by_numpy(**arrays), dtype)
 
 
-@pytest.mark.parametrize("transform", [jax.jacfwd, pytest.param(jax.hessian, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("transform", [jax.jacfwd, jax.hessian])
 def test_it_has_forward_mode_and_higher_derivatives(transform):
     arrays = operands(1, 2, 3)
 
