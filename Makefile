@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-full test-install lint format generate bench
+.PHONY: demo test test-full test-install test-models test-tensorflow test-java gpu lint format generate bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -17,6 +17,22 @@ test-full: $(VENV)/.test
 
 test-install: $(VENV)/.dev
 	$(BIN)/python tools/check_install.py
+
+# PyTorch and TensorFlow get environments of their own, so that all other tests run without them.
+test-models:
+	$(MAKE) VENV=$(VENV)-torch $(VENV)-torch/.test-torch
+	$(VENV)-torch/bin/python tools/export_torch_models.py
+	$(VENV)-torch/bin/python -m pytest -m "large or torch" $(ARGS)
+
+test-tensorflow:
+	$(MAKE) VENV=$(VENV)-tensorflow $(VENV)-tensorflow/.test-tensorflow
+	$(VENV)-tensorflow/bin/python -m pytest -m tensorflow $(ARGS)
+
+test-java: $(VENV)/.test
+	$(BIN)/python -m pytest -m java $(ARGS)
+
+gpu: $(VENV)/.test
+	$(BIN)/python -m benchmarks.accelerator $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -38,6 +54,6 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "sdjax needs Python 3.11 or later: make PYTHON=...")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.demo $(VENV)/.test $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/pip
+$(addprefix $(VENV)/.,demo test dev test-torch test-tensorflow): $(VENV)/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	@touch $@

@@ -8,7 +8,7 @@ from importlib.metadata import version
 
 import jax
 
-NAMES = ["minilm", "training", "building", "saving", "export", "kernels", "java"]
+NAMES = ["minilm", "training", "updaters", "building", "saving", "export", "quantized_and_trees", "kernels", "java"]
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"no benchmark {', '.join(sorted(unknown))}; choose from {', '.join(NAMES)}")
