@@ -61,15 +61,16 @@ METHODS = _by_entry(
 
 # Java's gradient is not that of its own forward op. Ours are checked against finite differences in tests/ops.
 WRONG_GRADIENTS = set(
-    """
-    nn.hardTanhDerivative-0 nn.softsignDerivative-0 math.floorMod-0 math.mod-0 math.max-0 math.min-0 replaceWhere-0
-    clipByValue-0 custom.DivideNoNan-0 transforms.custom.FakeQuantWithMinMaxVars-0
-    transforms.pairwise.arithmetic.TruncateDivOp-0 cnn.avgPooling2d-3 cnn.localResponseNormalization-0
-    transforms.custom.DotProductAttention-0 rnn.lstmLayer-1 rnn.lstmLayer-5 rnn.lstmLayer-7 rnn.gru-0
-    image.cropAndResize-0 variance-3 math.euclideanDistance-3 cumsum-0 cumsum-1 cumsum-2 cumprod-0 cumprod-1 cumprod-2
-    math.clipByNorm-0 loss.cosineDistance-5 reduce.Mmul-0 math.cross-0 linalg.cross-0 math.matrixInverse-0 linspace-0
-    math.meshgrid-0 gather-2 gather-3 nn.pad-1 nn.pad-2 scatterDiv-0 scatterMul-0 dynamicStitch-0
-    """.split()
+    str.split(
+        "nn.hardTanhDerivative-0 nn.softsignDerivative-0 math.floorMod-0 math.mod-0 math.max-0 math.min-0 "
+        "replaceWhere-0 clipByValue-0 custom.DivideNoNan-0 transforms.custom.FakeQuantWithMinMaxVars-0 "
+        "transforms.pairwise.arithmetic.TruncateDivOp-0 cnn.avgPooling2d-3 cnn.localResponseNormalization-0 "
+        "transforms.custom.DotProductAttention-0 rnn.lstmLayer-1 rnn.lstmLayer-5 rnn.lstmLayer-7 rnn.gru-0 "
+        "image.cropAndResize-0 variance-3 math.euclideanDistance-3 cumsum-0 cumsum-1 cumsum-2 cumprod-0 cumprod-1 "
+        "cumprod-2 math.clipByNorm-0 loss.cosineDistance-5 reduce.Mmul-0 math.cross-0 linalg.cross-0 "
+        "math.matrixInverse-0 linspace-0 math.meshgrid-0 gather-2 gather-3 nn.pad-1 nn.pad-2 scatterDiv-0 "
+        "scatterMul-0 dynamicStitch-0"
+    )
 )
 
 # Cases of tests/ops whose written form gives something else in Java, or fails there.

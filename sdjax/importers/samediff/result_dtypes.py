@@ -7,13 +7,17 @@ from sdjax.ir.graph import Value
 from sdjax.ops import OPS
 
 _PREDICATES = frozenset(
-    "eq neq lt lte gt gte logical_and logical_or logical_xor logical_not numeric_and numeric_or numeric_xor is_nan "
-    "is_finite is_infinite match_condition reduce_all reduce_any require_true".split()
+    str.split(
+        "eq neq lt lte gt gte logical_and logical_or logical_xor logical_not numeric_and numeric_or numeric_xor "
+        "is_nan is_finite is_infinite match_condition reduce_all reduce_any require_true"
+    )
 )
-_POSITIONS = frozenset("shape_of size size_at argmax argmin count_non_zero count_zero".split())
+_POSITIONS = frozenset(["shape_of", "size", "size_at", "argmax", "argmin", "count_non_zero", "count_zero"])
 _KEEPING = frozenset(
-    "add sub rsub mul div floor_mod mod neg abs maximum minimum identity reshape permute expand_dims squeeze concat "
-    "stack unstack split gather slice strided_slice tile reverse".split()
+    str.split(
+        "add sub rsub mul div floor_mod mod neg abs maximum minimum identity reshape permute expand_dims squeeze "
+        "concat stack unstack split gather slice strided_slice tile reverse"
+    )
 )
 
 

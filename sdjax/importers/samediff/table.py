@@ -348,9 +348,11 @@ ALIASES = {
 # The conditions, by Java's numbers. 10, which compares a magnitude for equality, is none of ours.
 CONDITIONS = dict(
     enumerate(
-        "eps_equals eps_not_equals less_than greater_than less_than_or_equal greater_than_or_equal abs_less_than "
-        "abs_greater_than is_infinite is_nan abs_equals not_equals abs_greater_than_or_equal abs_less_than_or_equal "
-        "is_finite not_finite".split()
+        str.split(
+            "eps_equals eps_not_equals less_than greater_than less_than_or_equal greater_than_or_equal abs_less_than "
+            "abs_greater_than is_infinite is_nan abs_equals not_equals abs_greater_than_or_equal "
+            "abs_less_than_or_equal is_finite not_finite"
+        )
     )
 )
 
@@ -360,5 +362,5 @@ FOR_OP = {entry.op: entry for entry in ENTRIES if entry.writable}
 
 
 def entry_for(name: str, family: int) -> JavaOp | None:
-    """Several names are both a legacy op and a custom one, with other arguments, or have been one and then the other."""
+    """Some names are both a legacy op and a custom one, with other arguments, or were one and then the other."""
     return _BY_KIND.get((name, family == Family.CUSTOM)) or _BY_NAME.get(name)

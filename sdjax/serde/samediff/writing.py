@@ -198,8 +198,7 @@ class Writing:
             inputs += value if length else [self.tensor(value)]
             taken.add(name)
         rest = [name for name in self.arguments if name not in taken]
-        for name in rest:
-            if params[name].operand and self.arguments[name] is not None and entry.family is Family.CUSTOM:
-                if not entry.takes_as_argument(name):
-                    raise UnsupportedError(f"with a {name}, but without an earlier operand")
+        for name in rest if entry.family is Family.CUSTOM else ():
+            if params[name].operand and self.arguments[name] is not None and not entry.takes_as_argument(name):
+                raise UnsupportedError(f"with a {name}, but without an earlier operand")
         return inputs, {name: self.fixed(name) for name in rest if not params[name].measured}

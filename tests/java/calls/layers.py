@@ -60,7 +60,7 @@ def _block(bias, i, f, o):
     return dict(zip(names, (bias, i, f, o), strict=True)) | {"forget_bias": 0.5, "cell_clip": 0.8}
 
 
-_RESIZES = "Bilinear Bicubic Nearest Gaussian Lanczos3 Lanczos5 Mitchellcubic Area".split()
+_RESIZES = ["Bilinear", "Bicubic", "Nearest", "Gaussian", "Lanczos3", "Lanczos5", "Mitchellcubic", "Area"]
 _CONVOLUTION = "impl.layers.convolution."
 CALLS = [
     window("conv1d", "Conv1D", floats(2, 2, 7), floats(3, 2, 3), BIAS, k=[3], s=2, p=1),

@@ -36,8 +36,10 @@ CALLS = [
     *(call for name in ("sum", "mean", "max", "argmax") for call in reduction(name, X)),
     *(
         call
-        for name in "min prod norm1 norm2 normmax squaredNorm argmin math.asum math.reduceAMax math.reduceAmin "
-        "math.reduceAmean math.iamax math.iamin".split()
+        for name in str.split(
+            "min prod norm1 norm2 normmax squaredNorm argmin math.asum math.reduceAMax math.reduceAmin "
+            "math.reduceAmean math.iamax math.iamin"
+        )
         for call in reduction(name, X, forms=_ONE)
     ),
     *(call for name in ("sum", "mean", "norm2", "prod") for call in reduction(name, WHOLE, forms=((False, [-1]),))),

@@ -9,6 +9,7 @@ import pytest
 import sdjax
 from sdjax import evaluation, train
 from sdjax.importers.samediff.flat import Family
+from sdjax.importers.samediff.table import FOR_OP
 from sdjax.serde.samediff.encoding import op_hash
 from tests.java import findings
 from tests.java.comparing import RAN, assert_as_recorded, assert_same, file_of, parameters, tables_of
@@ -33,8 +34,6 @@ def test_custom_ops_have_the_numbers_that_java_gives_them():
     nodes = {
         node.op: node.number for name in RAN for node in tables_of(file_of(name)).nodes if node.family == Family.CUSTOM
     }
-    from sdjax.importers.samediff.table import FOR_OP
-
     shared = {entry.name for entry in FOR_OP.values()} & nodes.keys()
     assert len(shared) > 120
     assert {name: op_hash(name) for name in shared} == {name: nodes[name] for name in shared}

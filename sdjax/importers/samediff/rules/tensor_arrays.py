@@ -62,9 +62,13 @@ def _put(n: Reading, indices: Any, rows: Value) -> _Array:
 
 @reads("write_list")
 def _write(n: Reading) -> Any:
+    array, items = _array(n)
+    if not array.grows:  # a loop turns this form into the stacked rows of a scan
+        n.flow.write(array.variable, as_list(n.call("list_write", items, *n.inputs[1:3])))
+        return array
     index = n.call("reshape", n.inputs[1], 1)
     if (known := n.known(n.inputs[1])) is not None and known.item() < 0:  # -1 appends
-        index = n.call("add", index, n.call("add", n.call("list_size", _array(n)[1]), 1))
+        index = n.call("add", index, n.call("add", n.call("list_size", items), 1))
     return _put(n, index, n.call("expand_dims", n.inputs[2], 0))
 
 
@@ -86,7 +90,8 @@ def _split(n: Reading) -> Any:
 
 @reads("read_list")
 def _read(n: Reading) -> Any:
-    return n.call("list_gather", _array(n)[1], n.call("reshape", n.inputs[1], ()))
+    array, items = _array(n)
+    return n.call("list_gather", items, n.call("reshape", n.inputs[1], ()) if array.grows else n.inputs[1])
 
 
 @reads("gather_list")

@@ -305,7 +305,7 @@ def _along_axes(op: str) -> Callable[..., Any]:
 
 
 _formulas(
-    **{f"broadcast_{op}": _along_axes(op) for op in "add sub rsub mul div rdiv eq neq lt lte gt gte".split()},
+    **{f"broadcast_{op}": _along_axes(op) for op in str.split("add sub rsub mul div rdiv eq neq lt lte gt gte")},
     **{f"broadcast_{end}": _along_axes(f"{end}imum") for end in ("max", "min")},
     **{f"broadcast_a{end}": _along_axes(f"a{end}_pairwise") for end in ("max", "min")},
     broadcast_copy=_along_axes("overwrite"),

@@ -250,9 +250,8 @@ def _resize(n: Writing, x: Value, size: Any, preserve_aspect_ratio: bool = False
     """Most of Java's give float32."""
     if n.rank(x) == 3:
         return n.op("squeeze", n.op(n.name, **n.arguments | {"x": n.op("expand_dims", x, 0)}), 0)
-    if preserve_aspect_ratio:
-        if None in (size := (n.types[0].shape or (None,) * 3)[-3:-1]):
-            raise UnsupportedError("that keeps the aspect ratio of an image of open size")
+    if preserve_aspect_ratio and None in (size := (n.types[0].shape or (None,) * 3)[-3:-1]):
+        raise UnsupportedError("that keeps the aspect ratio of an image of open size")
     changes = {"preserve_aspect_ratio": False} if preserve_aspect_ratio else {}
     dtype = n.dtype if n.name in ("resize_bilinear", "resize_nearest_neighbor") else FLOAT32
     size = size if n.name in ("resize_bilinear", "resize_nearest_neighbor") else n.tensor(size, "int32")

@@ -55,6 +55,13 @@ def _scatter(n: Writing, array: Any, indices: Value, rows: Value) -> Any:
     return n.op("scatter_update", _dense(n, array), indices, rows)
 
 
+@writes("list_write")
+def _write(n: Writing, array: Any, indices: Value, items: Value, reach: Any) -> Any:
+    if reach is not None:
+        raise UnsupportedError("to an array that grows")
+    return _scatter(n, array, n.op("reshape", indices, -1), items if n.rank(indices) else n.op("expand_dims", items, 0))
+
+
 def _dense(n: Writing, array: Any) -> Value:
     if isinstance(array, Unwritten):
         raise UnsupportedError("with elements that were never written")

@@ -8,7 +8,7 @@ import numpy as np
 from sdjax.importers.samediff.rules.windows import CONVOLUTIONS, DECONVOLUTIONS, POOLS
 from sdjax.ir.errors import UnsupportedError
 from sdjax.ir.graph import Value
-from sdjax.ops.windows import DataFormat, Pairs, PaddingMode, WeightsFormat, Window, window_of
+from sdjax.ops.windows import DataFormat, PaddingMode, Pairs, WeightsFormat, Window, window_of
 from sdjax.serde.samediff.writing import Writing, writes
 
 _JAVA_NAMES = {ours: name for name, (ours, _) in (CONVOLUTIONS | DECONVOLUTIONS | POOLS).items()}
