@@ -74,6 +74,21 @@ def _live_nodes(flat: FlatGraph) -> list[FlatNode]:
     return nodes
 
 
+def _without_loose_merges(nodes: list[FlowNode]) -> list[FlowNode]:
+    """Old files tie some merges to no switch. Those become ordinary ops, which fail when they are run."""
+    readers: dict[str, list[str]] = defaultdict(list)
+    for node in nodes:
+        for name in node.sources():
+            readers[name].append(node.name)
+    pending = [node.name for node in nodes if node.kind in ("switch", "enter")]
+    tied = set(pending)
+    while pending:
+        found = set(readers[pending.pop()]) - tied
+        tied |= found
+        pending += found
+    return [replace(node, kind="op") if node.kind == "merge" and node.name not in tied else node for node in nodes]
+
+
 def _frame(enter: FlatNode) -> str:
     return str(enter.properties.get("frameName") or enter.ints[:1] or enter.name)
 
@@ -90,7 +105,7 @@ class _Importer:
 
     def graph(self, outputs: Sequence[str] | None) -> Graph:
         sources = {v.name: self.source(v) for v in self.flat.variables.values() if v.kind is not VariableType.ARRAY}
-        nodes = list(self.flow_nodes(sources))
+        nodes = _without_loose_merges(list(self.flow_nodes(sources)))
         given = {f"${name}": [value] for name, value in sources.items()}
         if outputs is None:
             outer = outermost([*nodes, *(FlowNode(key, "op", (), value.origin) for key, (value,) in given.items())])

@@ -118,7 +118,8 @@ class Walk:
         return [self._typed(*pair) for pair in zip(results, node.outputs, strict=True)] if structural else results
 
     def _typed(self, wire: Value, value: Value) -> Value:
-        return self.net.retyped(wire, self.net.type(value)._replace(is_list=False))
+        known = self.net.type(value)
+        return wire if known.is_list else self.net.retyped(wire, known)
 
     @contextmanager
     def _within(self, frame: Frame | None) -> Iterator[None]:

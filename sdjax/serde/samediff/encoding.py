@@ -157,7 +157,7 @@ class _Encoder:
     def node(self, node: FlatNode) -> int:
         offsets = {
             1: self.text(node.name),
-            4: self.tables([self.setting(*each) for each in node.properties.items()]),
+            4: self.tables([self.setting(*each) for each in node.properties.items() if each[1] is not None]),
             6: self.tables([self.pair(name) for name in node.inputs]),
             7: self.numbers([self.positions[name] for name in node.outputs], "i4"),
             8: self.numbers(node.floats, "f8"),

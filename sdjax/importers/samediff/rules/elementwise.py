@@ -150,6 +150,12 @@ def _check_numerics(n: Reading) -> Any:
     return n.call("check_numerics", n.inputs[0], _message(n))
 
 
+@reads("merge")
+def _loose_merge(n: Reading) -> Any:
+    failure = n.call("require_true", n.call("fill", (), BOOL, False), "the file does not record which branch to take")
+    return n.call("where", failure, *n.inputs)
+
+
 @reads("Assert")
 def _assert(n: Reading) -> Any:
     n.flow.check(held := n.call("require_true", n.inputs[0], _message(n)))
