@@ -11,6 +11,7 @@ from scipy import signal
 
 import sdjax
 from tests.importers.onnx.making import run_in_onnxruntime
+from tests.importers.onnx.test_minilm import padded
 from tests.support import downloaded, missing
 
 pytestmark = pytest.mark.large
@@ -105,3 +106,12 @@ def test_kokoro(phonemes):
     np.testing.assert_allclose(ours[SPECTRUM], spectrum, rtol=0, atol=0.01 * np.abs(spectrum).max(), strict=True)
     np.testing.assert_allclose(resumed, waveform, rtol=0, atol=1e-3 * peak, strict=True)
     assert spectral_distance(ours["waveform"], waveform) < 2 * spectral_distance(optimised, waveform)
+
+
+def test_minilm_as_onnxruntime_fuses_it(tmp_path):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = path = str(tmp_path / "fused.onnx")
+    onnxruntime.InferenceSession(downloaded("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), options)
+    assert "com.microsoft" in {node.domain for node in onnx.load(path).graph.node}
+    assert trainable(matches(path, [padded(1, 8), padded(3, 41)], 2e-5)) == 22_565_376
