@@ -6,61 +6,60 @@ from typing import Literal
 import numpy as np
 from jax import lax
 
-from sdjax.ops.context import require_range, widened, xp
+from sdjax.ops.context import widened, xp
 from sdjax.ops.families.arithmetic import true_divide
 from sdjax.ops.geometry import need_rank, need_shape
+from sdjax.ops.problems import shape_problem
 from sdjax.ops.registry import op
-from sdjax.ops.signature import Array, Index, Other, Real
+from sdjax.ops.signature import Array, Float, Index
 
 # How a feature compares with a threshold. A node's test is the sum of those that take its first branch.
 LESS, EQUAL, GREATER, MISSING = 1, 2, 4, 8
 
 
-def _ordinals(x: Array) -> tuple[Array, Array]:
-    """Integers in the order of the floats, and the one for NaN. XLA would compare subnormal floats as 0."""
-    bits = lax.stop_gradient(widened(x)).view(f"int{8 * max(x.dtype.itemsize, 4)}")
+def _ordinals(x: Array) -> Array:
+    """Integers in the order of the floats, with the least for NaN. XLA would compare subnormal floats as 0."""
+    bits = widened(x).view(f"int{8 * max(x.dtype.itemsize, 4)}")
     limits = np.iinfo(bits.dtype)
-    nan = xp.asarray(limits.min, bits.dtype)
-    return xp.where(xp.isnan(x), nan, xp.where(bits < 0, -(bits & limits.max), bits)), nan
+    return xp.where(xp.isnan(x), limits.min, xp.where(bits < 0, -(bits & limits.max), bits))
 
 
 @op()
-def tree_leaves(x: Real, thresholds: Real, nodes: Index, roots: Index) -> Array:
+def tree_leaves(x: Float, thresholds: Float, nodes: Index, roots: Index, features: int) -> Array:
     """The int32 number of the leaf that each row of x reaches in each tree, as [trees, rows].
 
-    A row of `nodes` is a feature, a test, and the two nodes to go to if it holds and if not. There and in `roots`,
-    ~n stands for leaf n. A test adds up 1, 2, 4 and 8, to hold where the feature is less than the node's threshold,
-    equal, greater and NaN.
+    A row of `nodes` is a feature below `features`, a test, and the two nodes to go to if it holds and if not. There
+    and in `roots`, ~n stands for leaf n. A test adds up 1, 2, 4 and 8, to hold where the feature is less than the
+    node's threshold, equal, greater and NaN.
     """
     need_rank(x, 2, 2)
     need_rank(roots, 1, 1)
     need_shape(nodes, (thresholds.size, 4), "four numbers for each threshold")
-    nodes, start = (
-        xp.asarray(nodes, np.int32),
-        xp.broadcast_to(xp.asarray(roots, np.int32)[:, None], (len(roots), len(x))),
-    )
-    require_range(nodes[:, 0], 0, x.shape[1], f"reads feature {{value}}, but its rows have {x.shape[1]} features")
+    if x.shape[1] < features:
+        raise shape_problem(f"reads {features} features, but the rows of {{}} have {x.shape[1]}", x)
+    start = xp.broadcast_to(xp.asarray(roots, np.int32)[:, None], (len(roots), len(x)))
     if x.size == 0 or nodes.size == 0:
         return ~start
-    (values, nan), (limits, _) = _ordinals(x), _ordinals(thresholds)
-    offsets = xp.arange(len(x), dtype=np.int32)
+    table, limits, values = xp.asarray(nodes, np.int32), lax.stop_gradient(thresholds), _ordinals(lax.stop_gradient(x))
+    rows = xp.arange(len(x), dtype=np.int32)
 
+    # It reads only the nodes that are reached, so that a few rows do not pay for the whole forest.
     def descend(state: tuple[Array, Array]) -> tuple[Array, Array]:
         depth, at = state
         place = xp.maximum(at, 0)
-        feature, test, first, second = (xp.take(column, place, mode="clip") for column in columns)
-        value, limit = values.at[offsets, feature].get(mode="clip"), xp.take(limits, place, mode="clip")
+        value = values.at[rows, table.at[place, 0].get(mode="clip")].get(mode="clip")
+        limit = _ordinals(limits.at[place].get(mode="clip"))
         outcome = xp.where(value < limit, LESS, xp.where(value == limit, EQUAL, GREATER)).astype(np.int32)
-        holds = test & xp.where(value == nan, MISSING, outcome) != 0
-        return depth + 1, xp.where(at < 0, at, xp.where(holds, first, second))
+        outcome = xp.where(value == np.iinfo(value.dtype).min, MISSING, outcome)
+        side = xp.where(table.at[place, 1].get(mode="clip") & outcome != 0, 2, 3).astype(np.int32)
+        return depth + 1, xp.where(at < 0, at, table.at[place, side].get(mode="clip"))
 
-    columns = tuple(nodes.T)
     # No path is longer than there are nodes, unless an edit has made a cycle.
-    return ~lax.while_loop(lambda s: (s[0] < len(nodes)) & (s[1] >= 0).any(), descend, (np.int32(0), start))[1]
+    return ~lax.while_loop(lambda s: (s[0] < len(table)) & (s[1] >= 0).any(), descend, (xp.int32(0), start))[1]
 
 
 @op()
-def combine_leaves(leaves: Index, scores: Other, how: Literal["sum", "average", "min", "max"] = "sum") -> Array:
+def combine_leaves(leaves: Index, scores: Float, how: Literal["sum", "average", "min", "max"] = "sum") -> Array:
     """For each row, the scores [leaves, targets] of its leaves [trees, rows], combined over the trees.
 
     With "min" and "max", an infinite score that cannot win stands for none, and a target with none gets 0.

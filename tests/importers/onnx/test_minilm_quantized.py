@@ -39,6 +39,7 @@ def gap(a, b):
     return np.linalg.norm(a - b) / np.linalg.norm(b)
 
 
+@pytest.mark.full
 def test_unmodified_it_is_as_close_to_onnxruntime_as_that_is_to_itself():
     sd = sdjax.load(path := downloaded(REPOSITORY, "onnx/model_quantized.onnx"))
     peers = session(path), session(path, Level.ORT_ENABLE_ALL), session(downloaded(REPOSITORY, "onnx/model.onnx"))

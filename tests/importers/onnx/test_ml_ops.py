@@ -248,7 +248,7 @@ def test_a_broken_forest_is_refused(change, complaint):
 @pytest.mark.parametrize(
     ("op", "x", "attributes", "complaint"),
     [
-        ("ml.TreeEnsemble", ROWS[:, :2].astype("f8"), ENSEMBLE, "reads feature 2, but its rows have 2"),
+        ("ml.TreeEnsemble", ROWS[:, :2].astype("f8"), ENSEMBLE, "reads 3 features, but the rows of .* have 2"),
         ("ml.OneHotEncoder", WORDS, {"cats_strings": ["a", "b"], "zeros": 0}, "category that it does not know"),
         ("RegexFullMatch", WORDS, {"pattern": r"\p{Greek}"}, "Greek"),
     ],

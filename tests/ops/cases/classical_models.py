@@ -44,6 +44,7 @@ CASES = [
         array([0.5, 0]),
         NODES,
         array([0, ~2], "i4"),
+        2,
     ),
     case("combine_leaves", lambda leaves, scores: scores[leaves].mean(0), LEAVES, floats(3, 2), "average"),
     case("combine_leaves", lambda leaves, scores: scores[leaves].max(0), LEAVES, floats(3, 2), "max"),

@@ -72,7 +72,8 @@ def _scores(b: NodeBuilder, x: Value, forest: _Forest, width: int, aggregate: st
     table = np.full((forest.leaf_count, width), neutral, weights.dtype)
     combine.at(table, (leaves, targets), weights)
     nodes, roots = (b.constant(each.astype(np.int32)) for each in (forest.nodes, forest.roots))
-    reached = b("tree_leaves", b("as_rows", x), b.constant(forest.thresholds), nodes, roots)
+    features = int(forest.nodes[:, 0].max(initial=-1)) + 1
+    reached = b("tree_leaves", b("as_rows", x), b.constant(forest.thresholds), nodes, roots, features)
     return b("combine_leaves", reached, b.constant(table), aggregate)
 
 
