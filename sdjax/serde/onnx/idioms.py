@@ -154,6 +154,10 @@ class Idioms(Net):
         return self.flat(self("NonZero", self.full([count], 1, FLOAT32)))
 
     def where(self, condition: Wire, x: Operand, y: Operand) -> Wire:
+        if any(isinstance(each, Wire) and each.dtype == np.uint64 for each in (x, y)):  # which runtimes lack here
+            return self("Where", condition, *(self.constant(each, np.uint64).to(INT64) for each in (x, y))).to(
+                np.uint64
+            )
         return self("Where", condition, x, y)
 
     def maximum(self, x: Wire, y: Operand) -> Wire:

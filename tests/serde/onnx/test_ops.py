@@ -14,6 +14,7 @@ from tests.serde.onnx.running import exported, run
 RULES = all_rules()
 # The words of the refusals that are meant. Any other is a failure.
 REFUSED = {
+    "avg_pool_nd": ["ceil_mode"],
     "choose": ["with other="],
     "image_resize": ["preserve_aspect_ratio"],
     "space_to_batch_nd": ["computed blocks"],

@@ -12,7 +12,7 @@ from sdjax.ir.dtypes import BOOL, FLOAT32, FLOAT64
 from sdjax.ir.errors import UnsupportedError
 from sdjax.ops.families.lstm_options import LSTMActivations
 from sdjax.ops.signature import Axes, Ints
-from sdjax.ops.windows import PaddingMode, window_of
+from sdjax.ops.windows import PaddingMode, margin_pairs, window_of
 from sdjax.serde.onnx.idioms import Idioms
 from sdjax.serde.onnx.registry import rule
 from sdjax.serde.onnx.rules.activations import gelu
@@ -173,6 +173,10 @@ def avg_pool_nd(
     count_include_pad: bool,
 ) -> Wire:
     window = kernel, stride, dilation, padding
+    if ceil_mode and count_include_pad and not isinstance(padding, str):
+        if np.any(margin_pairs(padding, len(kernel), "padding")):
+            raise UnsupportedError("with ceil_mode and count_include_pad, on which runtimes differ")
+        count_include_pad = False  # there is none, and ONNX Runtime would count what hangs over the end
     return _pooled(b, "AveragePool", x, window, ceil_mode, 0, count_include_pad=int(count_include_pad))
 
 
