@@ -4,7 +4,7 @@ import functools
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from sdjax.ops.geometry import broadcastable, need_rank
 from sdjax.ops.patterns import compiled
 from sdjax.ops.problems import Problem, dtype_problem
 from sdjax.ops.registry import op
-from sdjax.ops.signature import Anything, Ints, Text
+from sdjax.ops.signature import Anything, Array, Ints, Text
 from sdjax.ops.text import cast_text
 
 Grams = tuple[tuple[int | str, ...], ...]
@@ -49,7 +49,7 @@ def _padded(rows: Sequence[list[str]], shape: Ints, padding: str) -> HostArray:
 @op(host_only=True, infer=lambda **_: TensorType(STRING))
 def join_strings(x: Text, y: Text) -> HostArray:
     """Each string of x followed by that of y. They broadcast."""
-    broadcastable(x, y)
+    broadcastable(cast(Array, x), cast(Array, y))
     first, second = (np.array(_words(each), STRING).reshape(each.shape) for each in (x, y))
     return np.array(first + second, STRING)
 
@@ -88,7 +88,7 @@ def normalize_strings(
     match_case: bool = False,
 ) -> HostArray:
     """The strings of a vector or of one row that are not stopwords, in another case. If none is left, one "" is."""
-    need_rank(x, 1, 2)
+    need_rank(cast(Array, x), 1, 2)
     if x.ndim == 2 and len(x) != 1:
         raise Problem(ArgumentError, f"needs a vector or one row, but {{}} has {len(x)} rows", x)
     key = str if match_case else functools.partial(_recased, change=str.lower)
@@ -166,7 +166,7 @@ def count_grams(x: Anything, grams: Grams, columns: Ints, lengths: Ints, most_sk
 
     Only n-grams of these `lengths` count. Their items may also lie evenly apart, with up to `most_skipped` between.
     """
-    need_rank(x, 0, 2)
+    need_rank(cast(Array, x), 0, 2)
     if grams and isinstance(grams[0][0], str) != (x.dtype == STRING):
         raise dtype_problem("needs strings in {} if its n-grams are strings, and else integers", x)
     table, rows = _columns(grams, columns), np.atleast_2d(x).tolist()

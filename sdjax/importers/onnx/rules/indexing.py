@@ -74,7 +74,7 @@ def unique(b: NodeBuilder, x: Value, *, axis: int | None = None, sorted: int = 1
 def _radix(bits: int | None, radix: int | None, group_size: int | None) -> tuple[int, int]:
     if bits is None and radix is not None and group_size is not None:
         return radix, group_size
-    if bits not in range(1, 9) or (radix, group_size) != (None, None):
+    if bits is None or bits not in range(1, 9) or (radix, group_size) != (None, None):
         raise ValueError("it needs either bits from 1 to 8, or both radix and group_size")
     return 1 << bits, 1
 

@@ -104,7 +104,7 @@ def label_encoder_1(
 
 
 def _the_one(what: str, tensor: HostArray | None, floats: Floats, ints: Ints, strings: Strings) -> HostArray:
-    given = [np.array(floats, np.float32), np.array(ints, np.int64), as_strings(strings)]
+    given: list[HostArray] = [np.array(floats, np.float32), np.array(ints, np.int64), as_strings(strings)]
     given = [each for each in given if each.size] + ([] if tensor is None else [tensor.ravel()])
     if len(given) != 1:
         raise ValueError(f"it has {len(given)} lists of {what}, not one")

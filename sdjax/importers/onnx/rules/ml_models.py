@@ -9,7 +9,9 @@ from sdjax.ir.dtypes import HostArray, as_strings
 from sdjax.ir.graph import Value
 
 ML = "ai.onnx.ml"
-Floats, Ints, Strings = Sequence[float], Sequence[int], Sequence[str]
+Floats = Sequence[float]
+Ints = Sequence[int]
+Strings = Sequence[str]
 
 
 def floats(b: NodeBuilder, values: Floats, *shape: int) -> Value:
