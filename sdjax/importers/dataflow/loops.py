@@ -127,7 +127,8 @@ class Draft:
         terms = operands(self.updates[param], "add") if param in self.updates else []
         if param not in terms or not is_settled(self.starts[param]):
             return None
-        stride = constant(self.graph, terms[terms[0] is param])
+        other = terms[terms[0] is param]
+        stride = constant(self.graph, other) if other.inline else None  # any other may be assigned to
         return (
             int(stride) if stride is not None and not stride.ndim and stride.dtype.kind == "i" and stride > 0 else None
         )

@@ -22,9 +22,13 @@ def operands(value: Value, op: str) -> list[Value]:
     return [plain(each) for each in node.inputs] if node is not None and node.op == op and not node.after else []
 
 
+def _is_fixed(value: Value) -> bool:
+    return value.kind is VariableType.CONSTANT and value.feed_type is None
+
+
 def constant(graph: Graph, value: Value) -> HostArray | None:
     value = plain(value)
-    return graph.arrays.get(value) if value.kind is VariableType.CONSTANT else None
+    return graph.arrays.get(value) if _is_fixed(value) else None
 
 
 def is_settled(value: Value) -> bool:
@@ -32,7 +36,7 @@ def is_settled(value: Value) -> bool:
     seen, pending = {value}, [value]
     while pending:
         if (node := (value := pending.pop()).node) is None:
-            if value.kind is not VariableType.CONSTANT:
+            if not _is_fixed(value):
                 return False
             continue
         if (op := OPS.get(node.op)) is None or node.after or op.random or op.infer:

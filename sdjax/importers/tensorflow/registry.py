@@ -123,8 +123,8 @@ class NodeBuilder:
         return self.model.constant(np.asarray(data, dtype), self.origin)
 
     def known(self, value: Value) -> HostArray | None:
-        """The elements of a constant."""
-        return constant(self.flow.builder.graph, value)
+        """The elements of a constant that is no variable of the model's."""
+        return None if plain(value) in self.model.variables else constant(self.flow.builder.graph, value)
 
     def cast(self, value: Value, dtype: DType) -> Value:
         """An int64 result, such as a size or a position, in the dtype that the node gives it."""

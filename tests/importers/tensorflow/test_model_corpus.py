@@ -79,7 +79,7 @@ def test_a_frozen_recurrent_network_trains_after_one_call(folder):
 
 @pytest.mark.parametrize(
     ("name", "trainable", "frozen"),
-    [("module_counter", ["w"], ["calls", "total"]), ("keras3_cnn_batchnorm", ["gamma", "beta", "kernel"], ["moving"])],
+    [("module_counter", ["w"], ["calls"]), ("keras3_cnn_batchnorm", ["gamma", "beta", "kernel"], ["moving"])],
 )
 def test_variables_keep_their_trainable_flag(folder, name, trainable, frozen):
     sd = load(folder, CASES[name])

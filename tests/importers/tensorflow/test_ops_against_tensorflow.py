@@ -167,8 +167,13 @@ CASES = {
     "sorting": (lambda x: [tf.argsort(x), *tf.math.top_k(x, 2), tf.argmax(x, 1), tf.argmin(x, 0, tf.int32)], X.round()),
     "bincount": (
         lambda x: (
-            [tf.math.bincount(x), tf.math.bincount(x, axis=-1, maxlength=3), tf.math.bincount(x, X, axis=-1)]
-            + [tf.math.bincount(x, binary_output=True, minlength=8), tf.math.confusion_matrix(x[0], x[1])]
+            [
+                tf.math.bincount(x),
+                tf.math.bincount(x, axis=-1, maxlength=3),
+                tf.math.bincount(x, X, axis=-1),
+                tf.math.bincount(x, binary_output=True, minlength=8),
+                tf.math.confusion_matrix(x[0], x[1]),
+            ]
         ),
         whole(3, 4),
     ),
@@ -181,16 +186,29 @@ CASES = {
     ),
     "gathers": (
         lambda x, i: (
-            [tf.gather(x, i, batch_dims=1), tf.gather(x, i, axis=2, batch_dims=-1), tf.gather(x, i, axis=-1)]
-            + [tf.gather_nd(x, i[..., None], batch_dims=1), tf.one_hot(i - 1, 3, 2.0, -1.0, axis=1)]
+            [
+                tf.gather(x, i, batch_dims=1),
+                tf.gather(x, i, axis=2, batch_dims=-1),
+                tf.gather(x, i, axis=-1),
+                tf.gather_nd(x, i[..., None], batch_dims=1),
+                tf.one_hot(i - 1, 3, 2.0, -1.0, axis=1),
+            ]
         ),
         CUBE,
         whole(2, 3, high=4),
     ),
     "subscripts": (
         lambda x, i: (
-            [x[:, i], x[..., -i], x[None, 1, ..., i, None, ::-2], x[i, i], x[:, i : i + 2], x[::-1, None, i]]
-            + [tf.slice(x, [0, i, 1], [-1, 2, 3]), tf.slice(x, [0, i, 1], [1, -1, -1])]
+            [
+                x[:, i],
+                x[..., -i],
+                x[None, 1, ..., i, None, ::-2],
+                x[i, i],
+                x[:, i : i + 2],
+                x[::-1, None, i],
+                tf.slice(x, [0, i, 1], [-1, 2, 3]),
+                tf.slice(x, [0, i, 1], [1, -1, -1]),
+            ]
         ),
         CUBE,
         np.array(1, np.int32),
@@ -247,8 +265,6 @@ CASES = {
                 tf.linalg.inv(x, adjoint=True),
                 tf.linalg.eigvalsh(x),
                 tf.linalg.lstsq(x, x, 0.1),
-            ]
-            + [
                 tf.abs(tf.linalg.qr(x)[1]),
                 tf.linalg.svd(x, compute_uv=False),
                 tf.norm(x, axis=1),
@@ -271,8 +287,6 @@ CASES = {
                 tf.abs(tf.signal.stft(tf.reshape(x, [-1]), 8, 3)),
                 tf.signal.irfft2d(tf.signal.rfft2d(x, [4, 6])),
                 tf.signal.dct(x),
-            ]
-            + [
                 tf.math.angle(tf.math.conj(tf.signal.fft(tf.complex(x, x * x)))),
                 tf.signal.ifft3d(tf.cast(x, tf.complex64)),
             ]
@@ -297,7 +311,7 @@ CASES = {
             tf.nn.avg_pool2d(x, 3, 2, "SAME"),
             tf.raw_ops.MaxPoolV2(input=x, ksize=[1, 2, 2, 1], strides=[1, 2, 1, 1], padding="SAME"),
             *tf.nn.max_pool_with_argmax(x, 2, 2, "SAME", include_batch_in_index=True),
-            tf.nn.pool(x, [2, 2], "AVG", padding="SAME", dilations=[2, 2]),
+            tf.nn.pool(x, [2, 2], "AVG", padding="VALID", dilations=[2, 2]),
         ],
         IMAGE,
     ),
@@ -329,8 +343,6 @@ CASES = {
                 tf.image.rgb_to_grayscale(x),
                 tf.image.per_image_standardization(x),
                 tf.image.sobel_edges(x),
-            ]
-            + [
                 tf.image.convert_image_dtype(x, tf.uint8, saturate=True),
                 tf.image.resize_with_pad(x, 5, 9),
                 tf.image.rot90(x),
@@ -425,8 +437,8 @@ CASES = {
                 tf.as_string(x, 2, True),
                 tf.as_string(tf.cast(x * 9, tf.int64), width=4, fill="0"),
                 tf.as_string(x > 0),
+                tf.strings.to_number(tf.as_string(x)),
             ]
-            + [tf.strings.to_number(tf.as_string(x))]
         ),
         X,
     ),

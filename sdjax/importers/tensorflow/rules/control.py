@@ -21,7 +21,11 @@ def placeholder(b: NodeBuilder, *, dtype: DType, shape: Shape | None = None) -> 
 
 @rule("PlaceholderWithDefault")
 def placeholder_with_default(b: NodeBuilder, default: Value, *, dtype: DType, shape: Shape | None) -> Value:
-    return default
+    if b.scope.calls or (known := b.known(default)) is None:
+        return default
+    optional = b.constant(known)
+    optional.inline, optional.feed_type = False, TensorType(dtype, shape)
+    return optional
 
 
 @rule("Const HostConst")

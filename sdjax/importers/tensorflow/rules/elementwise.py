@@ -10,7 +10,7 @@ from sdjax.ir.errors import UnsupportedError
 from sdjax.ir.graph import Value
 
 same_as(1, Abs="abs", Neg="neg", Sign="sign", Square="square", Floor="floor", Ceil="ceil", Round="rint", Rint="rint")
-same_as(1, Sqrt="sqrt", Rsqrt="rsqrt", Exp="exp", Expm1="expm1", Log="log", Log1p="log1p", Erf="erf", Erfc="erfc")
+same_as(1, Sqrt="sqrt", Rsqrt="rsqrt", Expm1="expm1", Log="log", Log1p="log1p", Erf="erf", Erfc="erfc")
 same_as(1, Sin="sin", Cos="cos", Tan="tan", Asin="asin", Acos="acos", Atan="atan", Lgamma="lgamma", Digamma="digamma")
 same_as(1, Sinh="sinh", Cosh="cosh", Tanh="tanh", Asinh="asinh", Acosh="acosh", Atanh="atanh", Conj="conjugate")
 same_as(1, IsNan="is_nan", IsInf="is_infinite", IsFinite="is_finite", LogicalNot="logical_not", Invert="invert")
@@ -20,7 +20,7 @@ same_as(2, Sub="sub", Mul="mul", Div="div", RealDiv="div", TruncateDiv="truncate
 same_as(2, FloorMod="floor_mod", Mod="fmod", TruncateMod="fmod", Pow="pow", Maximum="maximum", Minimum="minimum")
 same_as(2, SquaredDifference="squared_difference", Atan2="atan2", Igamma="igamma", Igammac="igammac", Zeta="zeta")
 same_as(2, Polygamma="polygamma", Less="lt", LessEqual="lte", Greater="gt", GreaterEqual="gte")
-same_as(2, LogicalAnd="logical_and", LogicalOr="logical_or", CompareAndBitpack="compare_and_bitpack")
+same_as(2, LogicalAnd="logical_and", LogicalOr="logical_or")
 same_as(2, BitwiseAnd="bitwise_and", BitwiseOr="bitwise_or", BitwiseXor="bitwise_xor")
 same_as(3, Betainc="betainc", Select="select", SelectV2="where")
 
@@ -46,6 +46,19 @@ def floor_div(b: NodeBuilder, x: Value, y: Value, *, T: DType) -> Value:
 @rule("Reciprocal Inv")
 def reciprocal(b: NodeBuilder, x: Value, *, T: DType) -> Value:
     return b("reciprocal", x) if is_float(T) else b("div", 1, x)
+
+
+@rule("Exp")
+def exp(b: NodeBuilder, x: Value, *, T: DType) -> Value:
+    if kind_of(T) != "c":
+        return b("exp", x)
+    angle = b("imag", x)
+    return b("mul", b("exp", b("real", x)), b("complex_of", b("cos", angle), b("sin", angle)))
+
+
+@rule("CompareAndBitpack")
+def compare_and_bitpack(b: NodeBuilder, x: Value, threshold: Value, *, T: DType) -> Value:
+    return b("compare_and_bitpack", x, False if kind_of(T) == "b" else threshold)  # booleans are packed as they are
 
 
 @rule("MulNoNan")

@@ -9,8 +9,17 @@ from sdjax.ir.graph import Value
 from sdjax.ir.types import Shape
 
 same_as(1, OnesLike="ones_like", InvertPermutation="invert_permutation", Where="argwhere")
-same_as(2, Reshape="reshape", Transpose="permute", Tile="tile", BroadcastTo="broadcast_to", Pad="pad")
+same_as(2, Transpose="permute", Tile="tile", BroadcastTo="broadcast_to", Pad="pad")
 same_as(3, SpaceToBatchND="space_to_batch_nd", BatchToSpaceND="batch_to_space_nd")
+
+
+@rule("Reshape")
+def reshape(b: NodeBuilder, x: Value, shape: Value) -> Value:
+    if (sizes := b.known(shape)) is None or not {0, -1} <= set(sizes.flat):
+        return b("reshape", x, shape)
+    # Beside a 0, the -1 follows from the sizes that are not 0.
+    have, given = (b("reduce_prod", b("maximum", each, 1)) for each in (b("shape_of", x), shape))
+    return b("reshape", x, b("where", b("eq", shape, -1), b("floor_div", have, given), shape))
 
 
 @rule("ZerosLike")

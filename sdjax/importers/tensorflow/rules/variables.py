@@ -26,6 +26,7 @@ def variable(b: NodeBuilder, *, dtype: DType, shape: Shape | None, shared_name: 
             )
         kind = VariableType.VARIABLE if trainable and is_float(dtype) else VariableType.CONSTANT
         b.model.resources[key] = Variable(builder.stored(builder.name(None, "variable"), kind, array, b.origin))
+        b.model.variables.add(b.model.resources[key].stored)
     return b.model.resources[key]
 
 
@@ -57,7 +58,7 @@ def _updated(b: NodeBuilder, target: Any, compute: Callable[..., Value], *inputs
 
 @rule("Assign AssignVariableOp", handles=True)
 def assign(
-    b: NodeBuilder, target: Any, value: Any, *, dtype: object = None, validate_shape: bool = True
+    b: NodeBuilder, target: Any, value: Any, *, dtype: object = None, validate_shape: bool = False
 ) -> Sequence[Any]:
     return _updated(b, target, lambda old, new: new, value)
 
