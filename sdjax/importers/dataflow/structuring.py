@@ -88,6 +88,8 @@ class _Structuring:
         return not contradictory(self.guards.of.get(name, ()))
 
     def _passed(self, node: FlowNode) -> Ref:
+        if self.guards.is_loop_variable(node.name):
+            raise ModelFileError(f"the loop variable {node.name!r} is read outside its loop.")
         return node.inputs[self.guards.choices[node.name][0] if node.kind == "merge" else 0]
 
     def _within(self, term: Term) -> _Inside:

@@ -120,6 +120,7 @@ class Scope:
                 model.skipped.update(results := self._stand_ins(node, (), Fault(f"{op}, which skip= left out", name)))
                 return results if self.counts[node.name] else ()
             if override is not None:
+                self.flow.builder.prefix = ""  # the names that the user gives stay as they are
                 return self._overridden(node, override(self.flow.builder, self._described(node, inputs)))
             try:
                 return self._translated(node, inputs)
@@ -209,8 +210,9 @@ class Scope:
         if not isinstance(value, Value):
             return result
         name = tensor_name(ref)
-        name = name if not self.calls and graph.get(name) is None else graph.unique_name(name)
-        if value in self.model.named:
+        if value.name != name and (self.calls or graph.get(name) is not None):
+            name = graph.unique_name(name)
+        if value in self.model.named and value.name != name:
             if self.calls or self.flow.builder.bodies:
                 return result
             if value is not result or value.type.is_list or value in self.model.stand_ins:

@@ -73,7 +73,7 @@ def graph(*nodes, functions=()):
 
 
 def loop(name, starts, condition, steps, *nodes, captures=()):
-    """TensorFlow 1's while loop. The condition reads `name/v0`, the step `name/s0`, and both `name/c0`; it gives `name/e0`."""
+    """A while loop. Its condition reads `name/v0`, its step `name/s0`, and both `name/c0`. It gives `name/e0`."""
     made = [node(f"{name}/go", "LoopCond", condition), *nodes]
     made += [node(f"{name}/c{n}", "Enter", source, is_constant=True) for n, source in enumerate(captures)]
     for n, (start, step) in enumerate(zip(starts, steps, strict=True)):

@@ -85,9 +85,9 @@ def test_a_saved_model_loads_by_its_file_or_its_one_version(model, tmp_path):
     for path in (model / "saved_model.pb", f"{model}/", tmp_path / "served", tmp_path / "text"):
         np.testing.assert_array_equal(sdjax.load(path)["w"].value, weights)
     shutil.copytree(model, tmp_path / "served" / "9")
-    with pytest.raises(sdjax.ModelFileError, match="versions '9', '17'. Name one"):
+    with pytest.raises(sdjax.ModelFileError, match=r"versions '9', '17'. Name one"):
         sdjax.load(tmp_path / "served")
-    with pytest.raises(sdjax.ModelFileError, match="no saved_model.pb.*folder above"):
+    with pytest.raises(sdjax.ModelFileError, match=r"no saved_model.pb.*folder above"):
         sdjax.load(model / "variables")
     with pytest.raises(sdjax.ModelFileError, match="by its path"):
         sdjax.load((model / "saved_model.pb").read_bytes())

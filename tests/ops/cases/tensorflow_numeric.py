@@ -160,9 +160,20 @@ CASES = [
         clip=False,
     ),
     # As tf.random.stateless_uniform and stateless_normal give them.
-    case("seeded_uniform", lambda seed: np.array(UNIFORM), SEED, (5,)).but(result_dtype=np.float32),
-    case("seeded_normal", lambda seed: np.array(NORMAL), SEED, (3,)).but(result_dtype=np.float32),
-    case("seeded_integers", lambda *_: np.int32(INTEGERS), array(-5, np.int32), array(1000, np.int32), SEED, (4,)),
+    case(
+        "seeded_uniform", lambda seed: np.array([0.8083738, 0.9172392, 0.81110895, 0.8514627, 0.9565817]), SEED, (5,)
+    ).but(result_dtype=np.float32),
+    case("seeded_normal", lambda seed: np.array([-0.32410297, 0.56605536, -0.519977]), SEED, (3,)).but(
+        result_dtype=np.float32
+    ),
+    case(
+        "seeded_integers",
+        lambda *_: np.int32([653, 142, 77, 964]),
+        array(-5, np.int32),
+        array(1000, np.int32),
+        SEED,
+        (4,),
+    ),
     case("complex_of", lambda a, b: np.abs(a + 1j * b), X, positive(2)).but(
         call=lambda sd, a, b: sd.math.abs(build(sd, "complex_of", a, b)), half=False
     ),
