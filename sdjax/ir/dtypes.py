@@ -57,9 +57,9 @@ def as_dtype(spec: object) -> DType:
 
 
 @functools.cache
-def dtype_name(dtype: DType) -> str:
+def dtype_name(dtype: DType | None) -> str:
     """The name that `as_dtype` reads. It is cached, since NumPy computes a name in Python at each use."""
-    return "string" if dtype.kind in "OUST" else dtype.name
+    return "None" if dtype is None else "string" if dtype.kind in "OUST" else dtype.name
 
 
 def kind_of(dtype: DType) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from sdjax.ir.dtypes import FLOAT32, DType, as_array, as_strings, convert, kind_of
+from sdjax.ir.dtypes import FLOAT32, DType, as_array, as_strings, convert, dtype_name, kind_of
 from sdjax.ir.errors import DTypeError, FeedError, ShapeError, did_you_mean, listing
 from sdjax.ir.graph import Value
 from sdjax.ir.types import TensorType, show_shape
@@ -26,7 +26,7 @@ def unknown_feed(name: object, placeholders: Iterable[str]) -> FeedError:
 def prepare_feeds(needed: Iterable[Value], fed: Mapping[Value, Any], *, narrow: bool = False) -> dict[Value, Any]:
     """The arrays for the `needed` placeholders, in their dtypes, or with `narrow` in the 32-bit ones."""
     if missing := [value for value in needed if value not in fed and not value.type.optional]:
-        wanted = ", ".join(f"{v.name!r} {show_shape(v.type.shape)} {v.type.dtype}" for v in missing[:8])
+        wanted = ", ".join(f"{v.name!r} {show_shape(v.type.shape)} {dtype_name(v.type.dtype)}" for v in missing[:8])
         raise FeedError(
             f"the outputs need a feed for {wanted}, but got {listing(value.name for value in fed)}.\n"
             f"  {missing[0].origin}"

@@ -6,15 +6,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from sdjax.ir.dtypes import DType, HostArray
 from sdjax.ir.errors import ArgumentError, SdjaxError
 from sdjax.ops.containers import Nothing, Table
 from sdjax.ops.context import MEASURE, MEASURED, Context, available, current
-from sdjax.ops.problems import Problem, dtype_problem, shape_problem
-from sdjax.ops.promotion import promote, wrong_kind
+from sdjax.ops.problems import Problem, shape_problem
+from sdjax.ops.promotion import Weak, promote
 from sdjax.ops.registry import Op
-from sdjax.ops.signature import Operand
 from sdjax.ops.tensor_list import TensorList
-from sdjax.ops.text import CASTS, cast_text, is_text, makes_text, takes_text, through_codes
+from sdjax.ops.text import CASTS, cast_text, is_text, makes_text, misplaced_text, needs_codes, through_codes
 
 
 def apply(
@@ -26,17 +26,11 @@ def apply(
         Problem: The op cannot take these operands. Its subjects are positions in `operands`.
     """
     if makes_text(attrs) or any(map(is_text, operands)):
-        _check_text(op, params, operands)
+        if problem := misplaced_text(op, params, operands):
+            raise problem
         if op.name in CASTS:
-            dtype = attrs["dtype"] if op.name == "cast" else operands[1].dtype
-            try:
-                return (cast_text(getattr(operands[0], "array", operands[0]), dtype),)
-            except Problem as problem:
-                raise problem.about(operands) from None
-        read = (
-            x for name, x in zip(params, operands, strict=True) if (m := op.params[name].operand) and not m.shape_only
-        )
-        if not (op.host_only or (op.host and op.strings) or op.name == "identity") and any(map(is_text, read)):
+            return (_cast(operands[0], attrs["dtype"] if op.name == "cast" else operands[1].dtype),)
+        if needs_codes(op, params, operands):
             return through_codes(lambda coded: apply(op, params, attrs, coded, context), operands, attrs)
     if context.on_host and not (op.host or op.host_only):
         with jax.ensure_compile_time_eval(), jax.enable_x64(True):
@@ -63,18 +57,16 @@ def apply(
     return tuple(map(_on_host, results)) if context.on_host else results
 
 
+def _cast(x: Any, dtype: DType) -> HostArray:
+    array = x.array if isinstance(x, Weak) else x
+    try:
+        return cast_text(array, dtype)
+    except Problem as problem:
+        raise problem.about([array]) from None
+
+
 def _on_host(result: Any) -> Any:
     return result if isinstance(result, TensorList | Nothing | Table) else np.asarray(result)
-
-
-def _check_text(op: Op, params: Sequence[str], operands: Sequence[Any]) -> None:
-    markers = [op.params[name].operand for name in params]
-    shared = [position for position, marker in enumerate(markers) if marker and marker.shared]
-    for position, (marker, x) in enumerate(zip(markers, operands, strict=True)):
-        if is_text(x) and not takes_text(op, marker):
-            raise wrong_kind(marker or Operand("i"), x.dtype, position)
-        if position in shared and is_text(x) != is_text(operands[shared[0]]):
-            raise dtype_problem("cannot mix strings with numbers, as in {} and {}", shared[0], position)
 
 
 def _arguments(

@@ -4,7 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from sdjax.ir.dtypes import INT64, HostArray, as_array, as_dtype
+import numpy as np
+
+from sdjax.ir.dtypes import INT64, HostArray, as_array, as_dtype, as_strings
 from sdjax.ir.errors import ArgumentError, DTypeError, SdjaxError, did_you_mean
 from sdjax.ir.graph import Graph, Node, Region, Value, VariableType
 from sdjax.ir.origin import Origin
@@ -13,6 +15,7 @@ from sdjax.ops.context import MEASURE, MEASURED
 from sdjax.ops.inference import type_of
 from sdjax.ops.registry import OPS, Op
 from sdjax.ops.signature import REQUIRED, Param
+from sdjax.ops.text import takes_text
 
 
 class Builder:
@@ -81,6 +84,8 @@ class Builder:
                     if param.listed and not isinstance(argument, list | tuple):
                         raise TypeError("it must be a list of tensors")
                     for item in argument if param.listed else (argument,):
+                        if takes_text(op, param.operand) and _is_strings(item):
+                            item = self._strings(item, origin)
                         inputs.append(self.operand(item, origin))
                         params.append(param.name)
             except (TypeError, ValueError) as error:
@@ -134,6 +139,9 @@ class Builder:
         except DTypeError as error:
             raise DTypeError(f"it {error}") from None
 
+    def _strings(self, data: Any, origin: Origin) -> Value:
+        return self.stored(self.name(None, "literal"), VariableType.CONSTANT, as_strings(data), origin)
+
     def _types(self, op: Op, inputs: Sequence[Value], params: Sequence[str]) -> dict[str, Any]:
         types: dict[str, Any] = {}
         for name, param in op.params.items():
@@ -158,6 +166,12 @@ def is_untyped(data: Any) -> bool:
     if isinstance(data, list | tuple):
         return all(map(is_untyped, data))
     return isinstance(data, int | float | complex | range)
+
+
+def _is_strings(data: Any) -> bool:
+    if isinstance(data, list | tuple):
+        return bool(data) and all(map(_is_strings, data))
+    return isinstance(data, str) or (isinstance(data, np.ndarray) and data.size > 0 and isinstance(data.flat[0], str))
 
 
 def _attribute(param: Param, argument: Any) -> Any:

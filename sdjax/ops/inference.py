@@ -20,11 +20,10 @@ from sdjax.ir.types import SMALL, TensorType
 from sdjax.ops.apply import apply
 from sdjax.ops.context import Context
 from sdjax.ops.problems import Problem
-from sdjax.ops.promotion import Weak, wrong_kind
+from sdjax.ops.promotion import Weak
 from sdjax.ops.registry import OPS, Op
-from sdjax.ops.signature import Operand
 from sdjax.ops.structure import parameter_type, result_types
-from sdjax.ops.text import code_dtype, is_text, makes_text, takes_text
+from sdjax.ops.text import code_dtype, is_text, makes_text, misplaced_text
 
 Types = tuple[TensorType, ...]
 Guess = tuple[int, ...]
@@ -94,9 +93,8 @@ def _infer_call(
 
 def _infer_on_codes(op: Op, node: Node, types: list[TensorType]) -> Types | Problem | None:
     """With integers in the place of strings, which JAX cannot trace."""
-    for position, (name, t) in enumerate(zip(node.params, types, strict=True)):
-        if is_text(t) and not takes_text(op, marker := op.params[name].operand):
-            return wrong_kind(marker or Operand("i"), STRING, position)
+    if all(t.dtype is not None for t in types) and (problem := misplaced_text(op, node.params, types)):
+        return problem
     code = code_dtype([*(t.dtype for t in types), *node.attrs.values()])
     attrs = {name: code if makes_text({name: attr}) else attr for name, attr in node.attrs.items()}
     outcome = _infer_call(op, node.params, attrs, [t._replace(dtype=code) if is_text(t) else t for t in types])

@@ -21,7 +21,7 @@ from sdjax.ir.dtypes import (
 )
 from sdjax.ir.errors import DTypeError
 from sdjax.ops.context import available, current
-from sdjax.ops.problems import dtype_problem
+from sdjax.ops.problems import Problem, dtype_problem
 from sdjax.ops.signature import Operand
 
 _RANKS = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
@@ -108,7 +108,7 @@ def _convert(x: Any, dtype: DType, marker: Operand, position: int) -> Any:
     return x if marker.may_be_known or current.get().on_host else jnp.asarray(x)
 
 
-def wrong_kind(marker: Operand, dtype: DType, position: int) -> Exception:
+def wrong_kind(marker: Operand, dtype: DType, position: int) -> Problem:
     nouns = [noun for kind, noun in _NOUNS.items() if kind in marker.kinds]
     wanted = " or ".join(nouns)
     example = "float32" if "f" in marker.kinds else "int32" if "i" in marker.kinds else "bool"

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from sdjax.ir.dtypes import STRING, SUPPORTED, DType, HostArray, dtype_name, kind_of
-from sdjax.ops.problems import dtype_problem
+from sdjax.ops.problems import Problem, dtype_problem
+from sdjax.ops.promotion import wrong_kind
 from sdjax.ops.registry import Op
 from sdjax.ops.signature import Operand
 
@@ -38,6 +39,26 @@ def takes_text(op: Op, marker: Operand | None) -> bool:
         return False
     moves = op.strings or op.name in _MOVERS or op.name in CASTS
     return marker.shape_only or "O" in marker.kinds or (moves and set("bif") <= set(marker.kinds))
+
+
+def misplaced_text(op: Op, params: Sequence[str], operands: Sequence[Any]) -> Problem | None:
+    """What is wrong, if anything, with where strings stand among arrays or their types."""
+    markers = [op.params[name].operand for name in params]
+    shared = [position for position, marker in enumerate(markers) if marker and marker.shared]
+    for position, (marker, x) in enumerate(zip(markers, operands, strict=True)):
+        if is_text(x) and not takes_text(op, marker):
+            return wrong_kind(marker or Operand("i"), STRING, position)
+        if position in shared and is_text(x) != is_text(operands[shared[0]]):
+            return dtype_problem("cannot mix strings with numbers, as in {} and {}", shared[0], position)
+    return None
+
+
+def needs_codes(op: Op, params: Sequence[str], operands: Sequence[Any]) -> bool:
+    """Whether a rule that is written for numbers is to read strings."""
+    if op.host_only or (op.host and op.strings) or op.name == "identity":
+        return False
+    markers = (op.params[name].operand for name in params)
+    return any(is_text(x) and marker and not marker.shape_only for marker, x in zip(markers, operands, strict=True))
 
 
 def code_dtype(taken: Iterable[Any]) -> DType:

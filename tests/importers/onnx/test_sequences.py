@@ -108,6 +108,7 @@ def test_ops_that_move_and_compare_strings():
         sd.output({"s": X, "x": X})
     with pytest.raises(sdjax.DTypeError, match="needs .* but s is string"):
         sd["s"] + 1
+    assert sd.eq(sd["s"], "pear").eval({"s": WORDS}).tolist() == [[True, False, False], [False, True, False]]
 
 
 def test_casts_to_and_from_strings():
