@@ -15,7 +15,8 @@ WORDS = np.array([["pear", "", "é"], ["fig", "pear", "a b"]], object)
 def test_sequences_of_any_length_and_shapes():
     proto = parsed("""g (seq(float) s, int64 at, float[2, 3] x) => (longer, shorter, item, size, joined, built) {
         longer = SequenceInsert(s, x, at)  shorter = SequenceErase(longer)  item = SequenceAt(longer, at)
-        size = SequenceLength(shorter)  joined = ConcatFromSequence<axis = 0>(longer)  built = SequenceConstruct(x, item) }""")
+        size = SequenceLength(shorter)  joined = ConcatFromSequence<axis = 0>(longer)
+        built = SequenceConstruct(x, item) }""")
     sd = matches_onnxruntime(
         proto, *({"s": s, "at": np.array(at), "x": X} for s, at in [([X[:1], -X], -1), ([X[:1], -X], 2), ([X * 2], 0)])
     )
@@ -48,7 +49,8 @@ def test_splitting_and_joining(split, keepdims, new_axis, axis):
 def test_gradients_to_and_from_sequences():
     sd = sdjax.import_onnx(
         parsed("""g (seq(float) s, float k) => (y) {
-            y = SequenceMap(s, k) <body = b (float[n] a, float f) => (float[n] c) { b = Mul(a, a)  c = Mul(b, f) }> }""")
+            y = SequenceMap(s, k) <body = b (float[n] a, float f) => (float[n] c) {
+                b = Mul(a, a)  c = Mul(b, f) }> }""")
     )
     feeds = {"s": [X[0], X[1, :2]], "k": 3}
     found = sd.calculate_gradients(feeds, ["s", "k"], cotangents={"y": [np.ones(3), np.full(2, 2)]})
@@ -73,7 +75,8 @@ def test_an_optional_input_may_be_none_or_left_out():
         asking.output({})
 
 
-CLASSIFIER = """g (float[n, 3] x) => (label, scores) <string[3] names = {"a", "é", "c"}, float[3, 3] w = {1,2,0,0,1,3,2,0,1}> {
+CLASSIFIER = """g (float[n, 3] x) => (label, scores)
+    <string[3] names = {"a", "é", "c"}, float[3, 3] w = {1,2,0,0,1,3,2,0,1}> {
     logits = MatMul(x, w)  p = Softmax(logits)  best = ArgMax<axis = 1, keepdims = 0>(p)  label = Gather(names, best)
     scores = ai.onnx.ml.ZipMap<classlabels_strings = ["a", "é", "c"]>(p) }"""
 
@@ -93,7 +96,8 @@ def test_string_labels_and_maps_after_the_device(compilations):
 
 def test_ops_that_move_and_compare_strings():
     proto = parsed(
-        """g (string[2, 3] s, float[2, 3] x) => (same, chosen, joined, part, distinct, counts, shape, tiled, picked, items)
+        """g (string[2, 3] s, float[2, 3] x)
+        => (same, chosen, joined, part, distinct, counts, shape, tiled, picked, items)
         <string pear = {"pear"}, float zero = {0}, int64[1] one = {1}, int64[1] end = {9}, int64[2] twice = {2, 1}> {
         same = Equal(s, pear)  positive = Greater(x, zero)  chosen = Where(positive, s, pear)
         t = Transpose(chosen)  joined = Concat<axis = 1>(t, t)  part = Slice(s, one, end)
@@ -106,7 +110,7 @@ def test_ops_that_move_and_compare_strings():
         assert sd.output({"s": form}, "part")["part"].tolist() == WORDS[1:].tolist()
     with pytest.raises(sdjax.DTypeError, match="must hold strings"):
         sd.output({"s": X, "x": X})
-    with pytest.raises(sdjax.DTypeError, match="needs .* but s is string"):
+    with pytest.raises(sdjax.DTypeError, match=r"needs .* but s is string"):
         sd["s"] + 1
     assert sd.eq(sd["s"], "pear").eval({"s": WORDS}).tolist() == [[True, False, False], [False, True, False]]
 

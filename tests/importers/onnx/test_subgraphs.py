@@ -87,7 +87,7 @@ def doubling(trips, outputs="y, rows"):
     return f"""g (double[n, 2] x) => ({outputs})
         <double limit = {{20}}, int64 few = {{3}}, int64 endless = {{9223372036854775807}}> {{
         total = ReduceSum<keepdims = 0>(x)  go = Less(total, limit)
-        {outputs if outputs[0] == "y" else "y, rows"} = Loop({trips}, go, x) <body = b (int64 i, bool c, z) => (more, next{rows}) {{
+        y{rows and ", rows"} = Loop({trips}, go, x) <body = b (int64 i, bool c, z) => (more, next{rows}) {{
             next = Add(z, z)  sum = ReduceSum<keepdims = 0>(next)  more = Less(sum, limit)  seen = Sin(z) }}> }}"""
 
 
@@ -133,7 +133,8 @@ def test_an_inner_loop_whose_count_is_the_outer_counter_and_a_fed_count():
     agrees(
         """g (double[n, 2] x, int64 m) => (y) {
             y = Loop(m, "", x) <body = outer (int64 i, bool c, z) => (c, next) {
-                next = Loop(i, c, z) <body = inner (int64 j, bool d, v) => (d, w) { u = Mul(v, x)  w = Tanh(u) }> }> }""",
+                next = Loop(i, c, z) <body = inner (int64 j, bool d, v) => (d, w) {
+                    u = Mul(v, x)  w = Tanh(u) }> }> }""",
         *({"x": X, "m": np.array(m)} for m in (3, 0, -1)),
     )
 
@@ -156,7 +157,8 @@ def test_scan_8_with_a_length_for_each_example():
     proto = parsed(
         """g (int64[2] lengths, float[2, 2] h, float[2, 3, 2] x) => (last, y) {
             last, y = Scan(lengths, h, x) <num_scan_inputs = 1, directions = [1],
-                body = b (float[2] s, float[2] p) => (float[2] next, float[2] a) { next = Mul(s, p)  a = Neg(next) }> }""",
+                body = b (float[2] s, float[2] p) => (float[2] next, float[2] a) {
+                    next = Mul(s, p)  a = Neg(next) }> }""",
         opset=8,
     )
     feeds = {"h": np.float32(X[:2]), "x": np.float32([X, X + 1])}
@@ -164,7 +166,8 @@ def test_scan_8_with_a_length_for_each_example():
 
 
 def test_what_is_unsupported_or_malformed_inside_a_subgraph_is_named():
-    text = "g (bool c, float x) => (y) {{ y = If(c) <then_branch = t () => (a) {{ {} }}, else_branch = e () => (x) {{}}> }}"
+    text = """g (bool c, float x) => (y) {{
+        y = If(c) <then_branch = t () => (a) {{ {} }}, else_branch = e () => (x) {{}}> }}"""
     with pytest.raises(sdjax.UnsupportedError, match="Frobnicate: 'a'"):
         sdjax.import_onnx(parsed(text.format("a = Frobnicate(x)")))
     with pytest.raises(sdjax.ModelFileError, match="reads 'nothing'"):
