@@ -58,7 +58,7 @@ class Tuning(Editing):
             inputs: Tensors that become placeholders, so that what comes before them is left out too.
         """
         sd, graph = cast("SameDiff", self), self._graph
-        ends, starts = (list(dict.fromkeys(map(sd._result, flatten_names(names)))) for names in (outputs, inputs))
+        ends, starts = (list(dict.fromkeys(map(self._usable, flatten_names(names)))) for names in (outputs, inputs))
         if not ends:
             raise ArgumentError("cut needs at least one output.")
         companions = {}

@@ -119,14 +119,15 @@ def verify(
     results = [value for node in ancestors(sd._graph.outputs) for value in node.outputs if value.name in producers]
     results += [value for value in sd._graph.outputs if value.node is None]
     # The outputs come from a run of their own, since asking for every tensor keeps sdjax from fusing any.
-    ours = sd.output(feeds, results) | sd.output(feeds)
+    ours = sd.output(feeds, [value.name for value in results]) | sd.output(feeds)
     plain = [value.name for value in results if _is_plain(ours[value.name])]
     folder = options.get("data_folder") or getattr(getattr(source, "path", None), "parent", None)
     theirs, found = _run(runtime, model, sd, plain, feeds, folder) if plain else {}, []
     for name in plain:
         node = producers.get(name)
         where = (node.name or name, node.op_type) if node else (name, "the stored or fed tensor")
-        found.append(TensorComparison(name, *where, *_compare(ours[name], theirs[name], rtol, atol)))
+        error, detail = _compare(ours[name], theirs[name], rtol, atol)
+        found.append(TensorComparison(name, where[0], where[1], error, detail))
     return Verification(tuple(found), tuple(sd.outputs), tuple(v.name for v in results if v.name not in theirs))
 
 

@@ -17,7 +17,7 @@ from sdjax.serde.onnx.schemas import allows, find_schema, inferred, newest_opset
 from sdjax.serde.onnx.wires import Body, Step, Wire, dtype_of, element_type
 
 # Runtimes have few kernels that compute in these dtypes, so a wider one, which holds each value exactly, stands in.
-_NARROW = dict.fromkeys(["bool", "int8", "uint8", "int16", "uint16"], ("int32", "float32"))
+_NARROW: dict[str, tuple[str, ...]] = dict.fromkeys(["bool", "int8", "uint8", "int16", "uint16"], ("int32", "float32"))
 _NARROW |= {"uint32": ("int64", "float64"), "bfloat16": ("float32",)}
 _WIDER = _NARROW | {"int32": ("int64", "float64"), "float16": ("float32",)}
 _TAKE_ANY_DTYPE = """Cast Identity Shape Size Reshape Flatten Transpose Squeeze Unsqueeze Concat Split Slice Gather

@@ -9,29 +9,6 @@ from sdjax.serde.onnx.rules.arithmetic import square
 from sdjax.serde.onnx.rules.logic import beside
 from sdjax.serde.onnx.wires import Wire
 
-rule("leaky_relu")(lambda b, x, alpha: b("LeakyRelu", x, alpha=alpha))
-rule("leaky_relu_derivative")(lambda b, x, alpha: b.where(x < 0, b.constant(alpha, x.dtype), 1))
-rule("randomized_relu")(lambda b, x, low, high: b("LeakyRelu", x, alpha=(low + high) / 2))
-rule("elu")(lambda b, x, alpha: b("Elu", x, alpha=alpha))
-rule("selu")(lambda b, x: b("Selu", x))
-rule("sigmoid_derivative")(lambda b, x, wrt: wrt * b("Sigmoid", x) * b("Sigmoid", -x))
-rule("hard_sigmoid")(lambda b, x, alpha, beta: b("HardSigmoid", x, alpha=alpha, beta=beta))
-rule("log_sigmoid")(lambda b, x: -b("Softplus", -x))
-rule("softsign_derivative")(lambda b, x: square(1 / (abs(x) + 1)))
-rule("swish")(lambda b, x: x * b("Sigmoid", x))
-rule("mish")(lambda b, x: x * b("Tanh", b("Softplus", x)))
-rule("hard_tanh")(lambda b, x: b.clip(x, -1, 1))
-rule("hard_tanh_derivative")(lambda b, x: abs(x) <= 1)
-rule("rectified_tanh")(lambda b, x: b("Relu", b("Tanh", x)))
-rule("precise_gelu")(lambda b, x: gelu(b, x, "tanh"))
-rule("step")(lambda b, x, cutoff: beside(x, cutoff) > cutoff)
-rule("thresholded_relu")(lambda b, x, cutoff: b.where(beside(x, cutoff) <= cutoff, 0, x))
-rule("relu6")(lambda b, x, cutoff: b.clip(x, min(cutoff, 6), 6))
-rule("crelu")(lambda b, x, axis: b.concat([relu(b, x), b.where(x < 0, -x, 0)], axis))
-rule("softmax")(lambda b, x, axis: b.softmax(x, axis))
-rule("log_softmax")(lambda b, x, axis: b.softmax(x, axis, log=True))
-rule("dropout")(lambda b, x, rate, keep_prob: x)
-
 
 @rule()
 def relu(b: Idioms, x: Wire, cutoff: float = 0.0) -> Wire:
@@ -73,3 +50,27 @@ def trailing_softmax(b: Idioms, x: Wire, axis: int, log: bool) -> Wire:
     if b.opset < 13:
         return b("LogSoftmax" if log else "Softmax", x, axis=x.axis(axis))
     return b.reshape(b.softmax(b("Flatten", x, axis=axis), log=log), b.shape(x))
+
+
+rule("leaky_relu")(lambda b, x, alpha: b("LeakyRelu", x, alpha=alpha))
+rule("leaky_relu_derivative")(lambda b, x, alpha: b.where(x < 0, b.constant(alpha, x.dtype), 1))
+rule("randomized_relu")(lambda b, x, low, high: b("LeakyRelu", x, alpha=(low + high) / 2))
+rule("elu")(lambda b, x, alpha: b("Elu", x, alpha=alpha))
+rule("selu")(lambda b, x: b("Selu", x))
+rule("sigmoid_derivative")(lambda b, x, wrt: wrt * b("Sigmoid", x) * b("Sigmoid", -x))
+rule("hard_sigmoid")(lambda b, x, alpha, beta: b("HardSigmoid", x, alpha=alpha, beta=beta))
+rule("log_sigmoid")(lambda b, x: -b("Softplus", -x))
+rule("softsign_derivative")(lambda b, x: square(1 / (abs(x) + 1)))
+rule("swish")(lambda b, x: x * b("Sigmoid", x))
+rule("mish")(lambda b, x: x * b("Tanh", b("Softplus", x)))
+rule("hard_tanh")(lambda b, x: b.clip(x, -1, 1))
+rule("hard_tanh_derivative")(lambda b, x: abs(x) <= 1)
+rule("rectified_tanh")(lambda b, x: b("Relu", b("Tanh", x)))
+rule("precise_gelu")(lambda b, x: gelu(b, x, "tanh"))
+rule("step")(lambda b, x, cutoff: beside(x, cutoff) > cutoff)
+rule("thresholded_relu")(lambda b, x, cutoff: b.where(beside(x, cutoff) <= cutoff, 0, x))
+rule("relu6")(lambda b, x, cutoff: b.clip(x, min(cutoff, 6), 6))
+rule("crelu")(lambda b, x, axis: b.concat([relu(b, x), b.where(x < 0, -x, 0)], axis))
+rule("softmax")(lambda b, x, axis: b.softmax(x, axis))
+rule("log_softmax")(lambda b, x, axis: b.softmax(x, axis, log=True))
+rule("dropout")(lambda b, x, rate, keep_prob: x)

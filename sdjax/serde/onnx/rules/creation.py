@@ -12,11 +12,6 @@ from sdjax.serde.onnx.idioms import Idioms
 from sdjax.serde.onnx.registry import rule
 from sdjax.serde.onnx.wires import Extent, Wire, element_type
 
-rule("fill_like", "scalar_set")(lambda b, x, value: b.full(b.shape(x), value, x.dtype))
-rule("zeros_like")(lambda b, x, dtype: b.full(b.shape(x), 0, x.dtype if dtype is None else dtype))
-rule("ones_like")(lambda b, x, dtype: b.full(b.shape(x), 1, x.dtype if dtype is None else dtype))
-rule("trace")(lambda b, x: b.sum(matrix_diag_part(b, x), [-1]))
-
 
 @rule("fill", "create")
 def fill(b: Idioms, shape: Wire | Ints, dtype: DType, value: Scalar = 0) -> Wire:
@@ -152,3 +147,9 @@ def random_exponential(b: Idioms, rate: float, dtype: DType, shape: Wire | Ints)
 @rule("random_bernoulli", "bernoulli_of_shape")
 def random_bernoulli(b: Idioms, p: float, dtype: DType, shape: Wire | Ints) -> Wire:
     return _draws(b, "Uniform", shape, FLOAT64) < p
+
+
+rule("fill_like", "scalar_set")(lambda b, x, value: b.full(b.shape(x), value, x.dtype))
+rule("zeros_like")(lambda b, x, dtype: b.full(b.shape(x), 0, x.dtype if dtype is None else dtype))
+rule("ones_like")(lambda b, x, dtype: b.full(b.shape(x), 1, x.dtype if dtype is None else dtype))
+rule("trace")(lambda b, x: b.sum(matrix_diag_part(b, x), [-1]))

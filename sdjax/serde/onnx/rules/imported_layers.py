@@ -30,7 +30,7 @@ rule("broadcast_prelu")(lambda b, x, slope: b("PRelu", x, slope) if x.is_float e
 rule("hard_swish")(lambda b, x: x * b("HardSigmoid", x, alpha=1 / 6, beta=0.5))
 rule("scaled_swish")(lambda b, x, alpha: x * b("Sigmoid", x * alpha))
 rule("log_sum")(lambda b, x, axis, keepdims: b("Log", b.sum(b.floating(x), axis, keepdims)))
-rule("hardmax")(lambda b, x, axis, trailing: is_max(b, x, range(x.axis(axis), x.rank) if trailing else [axis]))
+rule("hardmax")(lambda b, x, axis, trailing: is_max(b, x, tuple(range(x.axis(axis), x.rank)) if trailing else (axis,)))
 
 
 @rule()
@@ -146,7 +146,7 @@ def conv_transpose_nd(
 
 
 def _pooled(
-    b: Idioms, op_type: str, x: Wire, window: tuple[Any, ...], ceil_mode: bool, fill: float, **more: Any
+    b: Idioms, op_type: str, x: Wire, window: tuple[Ints, Ints, Ints, Any], ceil_mode: bool, fill: float, **more: Any
 ) -> Wire:
     padded, attributes = _sliding(b, x, *window, fill, pool=True)
     ceil_mode = ceil_mode and not isinstance(window[-1], str)
@@ -303,10 +303,9 @@ def batched_non_max_suppression(
     score_threshold: Wire | None,
     centred: bool,
 ) -> Wire:
-    boxes, scores, overlap, least = (
-        each and each.to(FLOAT32) for each in (boxes, scores, iou_threshold, score_threshold)
-    )
-    return b("NonMaxSuppression", boxes, scores, b.vector(limit), overlap, least, center_point_box=int(centred))
+    floats = [each and each.to(FLOAT32) for each in (boxes, scores, iou_threshold, score_threshold)]
+    operands = *floats[:2], b.vector(limit), *floats[2:]
+    return b("NonMaxSuppression", *operands, center_point_box=int(centred))
 
 
 @rule()

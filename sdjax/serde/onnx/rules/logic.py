@@ -26,21 +26,6 @@ _RELATIONS: dict[str, Callable[[Any, Any], Any]] = {
     "greater_than_or_equal": operator.ge,
 }
 
-rule("eq", "oldeq")(lambda b, x, y: x.eq(y))
-rule("neq")(lambda b, x, y: ~x.eq(y))
-rule("lt")(lambda b, x, y: x < y)
-rule("lte")(lambda b, x, y: x <= y)
-rule("gt")(lambda b, x, y: x > y)
-rule("gte")(lambda b, x, y: x >= y)
-rule("logical_and")(lambda b, x, y: x & y)
-rule("logical_or")(lambda b, x, y: x | y)
-rule("logical_xor")(lambda b, x, y: x ^ y)
-rule("logical_not")(lambda b, x: ~x)
-rule("where")(lambda b, condition, x, y: b.where(condition, x, y))
-rule("numeric_and")(lambda b, x, y, comparable: ~(numeric_not(b, x, comparable) | numeric_not(b, y, comparable)))
-rule("numeric_or")(lambda b, x, y, comparable: ~(numeric_not(b, x, comparable) & numeric_not(b, y, comparable)))
-rule("numeric_xor")(lambda b, x, y, comparable: numeric_not(b, x, comparable) ^ numeric_not(b, y, comparable))
-
 
 def beside(x: Wire, number: float) -> Wire:
     """x in a dtype in which it can be compared with the number."""
@@ -160,3 +145,19 @@ def left_shift_cyclic(b: Idioms, x: Wire, shift: Wire) -> Wire:
 @rule()
 def right_shift_cyclic(b: Idioms, x: Wire, shift: Wire) -> Wire:
     return left_shift_cyclic(b, x, -shift.to(INT64))
+
+
+rule("eq", "oldeq")(lambda b, x, y: x.eq(y))
+rule("neq")(lambda b, x, y: ~x.eq(y))
+rule("lt")(lambda b, x, y: x < y)
+rule("lte")(lambda b, x, y: x <= y)
+rule("gt")(lambda b, x, y: x > y)
+rule("gte")(lambda b, x, y: x >= y)
+rule("logical_and")(lambda b, x, y: x & y)
+rule("logical_or")(lambda b, x, y: x | y)
+rule("logical_xor")(lambda b, x, y: x ^ y)
+rule("logical_not")(lambda b, x: ~x)
+rule("where")(lambda b, condition, x, y: b.where(condition, x, y))
+rule("numeric_and")(lambda b, x, y, comparable: ~(numeric_not(b, x, comparable) | numeric_not(b, y, comparable)))
+rule("numeric_or")(lambda b, x, y, comparable: ~(numeric_not(b, x, comparable) & numeric_not(b, y, comparable)))
+rule("numeric_xor")(lambda b, x, y, comparable: numeric_not(b, x, comparable) ^ numeric_not(b, y, comparable))

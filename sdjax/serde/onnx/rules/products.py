@@ -11,11 +11,6 @@ from sdjax.serde.onnx.rules.activations import relu
 from sdjax.serde.onnx.rules.creation import offsets
 from sdjax.serde.onnx.wires import Extent, Wire
 
-rule("linear")(lambda b, x, weights, bias: gemm(b, x, weights, bias))
-rule("relu_layer")(lambda b, x, weights, bias: relu(b, gemm(b, x, weights, bias)))
-rule("einsum")(lambda b, equation, inputs: b("Einsum", *inputs, equation=equation.replace(" ", "")))
-rule("matrix_determinant")(lambda b, x: b("Det", b.wide(x)))
-
 
 def _transposed(b: Idioms, x: Wire, flag: bool = True) -> Wire:
     return b.move(x, -1, -2) if flag and x.rank > 1 else x
@@ -153,3 +148,9 @@ def rotated(b: Idioms, x: Wire, cos: Wire, sin: Wire, size: Extent, interleaved:
 def low_rank_update(b: Idioms, weights: Wire, left: Wire, right: Wire, scale: float) -> Wire:
     """For factors that are fed. Stored ones are merged into the weights."""
     return weights + b.reshape(mmul(b, left, right) * scale, b.shape(weights))
+
+
+rule("linear")(lambda b, x, weights, bias: gemm(b, x, weights, bias))
+rule("relu_layer")(lambda b, x, weights, bias: relu(b, gemm(b, x, weights, bias)))
+rule("einsum")(lambda b, equation, inputs: b("Einsum", *inputs, equation=equation.replace(" ", "")))
+rule("matrix_determinant")(lambda b, x: b("Det", b.wide(x)))

@@ -120,7 +120,7 @@ def _native_lstm(
     with b.baking():
         w, r = (b.transpose(_blocks(b, b.wide(each), "ifgo", "iofg"), [0, 2, 1]) for each in (weights, r_weights))
         if bias:
-            bias = b.concat([_blocks(b, b.wide(bias), "ifgo", "iofg"), b.constant(np.zeros(bias.shape, x.dtype))], 1)  # type: ignore[arg-type]
+            bias = b.concat([_blocks(b, b.wide(bias), "ifgo", "iofg"), b.constant(np.zeros(bias.shape, x.dtype))], 1)
         peepholes = peepholes and _blocks(b, b.wide(peepholes), "ifo", "iof")
     lengths = lengths and b.expand(lengths.to("int32"), [b.size(x, 1)])
     return b.several(3, "LSTM", x, w, r, bias, lengths, h, c, peepholes, hidden_size=r.fixed(2), **attributes)

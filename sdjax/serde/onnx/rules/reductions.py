@@ -15,33 +15,6 @@ from sdjax.serde.onnx.rules.arithmetic import magnitude, square
 from sdjax.serde.onnx.rules.logic import is_finite, is_infinite, is_nan, match_condition
 from sdjax.serde.onnx.wires import Extent, Wire
 
-rule("reduce_any")(lambda b, x, axis, keepdims: b.any(x, axis, keepdims))
-rule("reduce_all")(lambda b, x, axis, keepdims: ~b.any(~x.to(BOOL), axis, keepdims))
-rule("count_non_zero")(lambda b, x, axis, keepdims: b.sum(x.to(BOOL), axis, keepdims))
-rule("count_zero")(lambda b, x, axis, keepdims: b.sum(~x.to(BOOL), axis, keepdims))
-rule("zero_fraction")(lambda b, x, axis, keepdims: b.mean(~x.to(BOOL), axis, keepdims))
-rule("has_inf")(lambda b, x, axis, keepdims: b.any(is_infinite(b, x), axis, keepdims))
-rule("has_nan")(lambda b, x, axis, keepdims: b.any(is_nan(b, x), axis, keepdims))
-rule("amax", "normmax")(lambda b, x, axis, keepdims: b.maximum(reduce_max(b, magnitude(b, x), axis, keepdims), 0))
-rule("amin")(lambda b, x, axis, keepdims: reduce_min(b, magnitude(b, x), axis, keepdims))
-rule("amean")(lambda b, x, axis, keepdims: b.mean(magnitude(b, x), axis, keepdims))
-rule("asum", "norm1")(lambda b, x, axis, keepdims: b.sum(magnitude(b, x), axis, keepdims))
-rule("dot")(lambda b, x, y, axis, keepdims: b.sum(b.summable(x) * b.summable(y), axis, keepdims))
-rule("euclidean_distance")(lambda b, x, y, axis, keepdims: norm2(b, b.floating(x) - b.floating(y), axis, keepdims))
-rule("manhattan_distance")(lambda b, x, y, axis, keepdims: b.sum(abs(b.floating(x) - b.floating(y)), axis, keepdims))
-rule("cosine_distance")(lambda b, x, y, axis, keepdims: 1 - cosine_similarity(b, x, y, axis, keepdims))
-rule("hamming_distance")(lambda b, x, y, axis, keepdims: b.mean(~x.eq(y), axis, keepdims))
-rule("log_entropy")(lambda b, x, axis, keepdims: b("Log", entropy(b, x, axis, keepdims)))
-rule("shannon_entropy")(lambda b, x, axis, keepdims: entropy(b, square(b.wide(x)), axis, keepdims))
-rule("argmax")(lambda b, x, axis, keepdims, last: _position(b, "ArgMax", x, axis, keepdims, last))
-rule("argmin")(lambda b, x, axis, keepdims, last: _position(b, "ArgMin", x, axis, keepdims, last))
-rule("iamax")(lambda b, x, axis, keepdims: _position(b, "ArgMax", magnitude(b, x), axis, keepdims))
-rule("iamin")(lambda b, x, axis, keepdims: _position(b, "ArgMin", magnitude(b, x), axis, keepdims))
-rule("first_index")(lambda b, x, condition, axis, keepdims: _index(b, x, condition, axis, keepdims, False))
-rule("last_index")(lambda b, x, condition, axis, keepdims: _index(b, x, condition, axis, keepdims, True))
-rule("clip_by_norm")(lambda b, x, clip_value, axis: _clipped(b, x, clip_value, axis, 1))
-rule("clip_by_avg_norm")(lambda b, x, clip_value, axis: _clipped(b, x, clip_value, axis, b.count(x, axis)))
-
 
 @rule()
 def reduce_sum(b: Idioms, x: Wire, axis: Wire | Axes, keepdims: bool) -> Wire:
@@ -63,7 +36,7 @@ def reduce_mean(b: Idioms, x: Wire, axis: Wire | Axes, keepdims: bool, truncate:
 
 def _extremum(b: Idioms, kind: str, x: Wire, axis: Wire | Axes, keepdims: bool) -> Wire:
     """ONNX leaves NaN to the runtime, and ONNX Runtime skips it."""
-    if not x.is_float and (limits := np.iinfo(np.dtype(x.dtype))).bits < 32:  # of none, the narrow dtype's limit
+    if not x.is_float and (limits := np.iinfo(str(x.dtype))).bits < 32:  # of none, the narrow dtype's limit
         return b.clip(b.reduce(kind, x.to("int32"), axis, keepdims), limits.min, limits.max)
     found = b.reduce(kind, x, axis, keepdims)
     return b.where(b.any(b("IsNaN", x), axis, keepdims), math.nan, found) if x.is_float and b.opset >= 9 else found
@@ -265,3 +238,31 @@ def _in_order(b: Idioms, x: Wire, relation: Callable[[Wire, Wire], Wire]) -> Wir
 
 rule("is_non_decreasing")(lambda b, x: _in_order(b, x, operator.le))
 rule("is_strictly_increasing")(lambda b, x: _in_order(b, x, operator.lt))
+
+
+rule("reduce_any")(lambda b, x, axis, keepdims: b.any(x, axis, keepdims))
+rule("reduce_all")(lambda b, x, axis, keepdims: ~b.any(~x.to(BOOL), axis, keepdims))
+rule("count_non_zero")(lambda b, x, axis, keepdims: b.sum(x.to(BOOL), axis, keepdims))
+rule("count_zero")(lambda b, x, axis, keepdims: b.sum(~x.to(BOOL), axis, keepdims))
+rule("zero_fraction")(lambda b, x, axis, keepdims: b.mean(~x.to(BOOL), axis, keepdims))
+rule("has_inf")(lambda b, x, axis, keepdims: b.any(is_infinite(b, x), axis, keepdims))
+rule("has_nan")(lambda b, x, axis, keepdims: b.any(is_nan(b, x), axis, keepdims))
+rule("amax", "normmax")(lambda b, x, axis, keepdims: b.maximum(reduce_max(b, magnitude(b, x), axis, keepdims), 0))
+rule("amin")(lambda b, x, axis, keepdims: reduce_min(b, magnitude(b, x), axis, keepdims))
+rule("amean")(lambda b, x, axis, keepdims: b.mean(magnitude(b, x), axis, keepdims))
+rule("asum", "norm1")(lambda b, x, axis, keepdims: b.sum(magnitude(b, x), axis, keepdims))
+rule("dot")(lambda b, x, y, axis, keepdims: b.sum(b.summable(x) * b.summable(y), axis, keepdims))
+rule("euclidean_distance")(lambda b, x, y, axis, keepdims: norm2(b, b.floating(x) - b.floating(y), axis, keepdims))
+rule("manhattan_distance")(lambda b, x, y, axis, keepdims: b.sum(abs(b.floating(x) - b.floating(y)), axis, keepdims))
+rule("cosine_distance")(lambda b, x, y, axis, keepdims: 1 - cosine_similarity(b, x, y, axis, keepdims))
+rule("hamming_distance")(lambda b, x, y, axis, keepdims: b.mean(~x.eq(y), axis, keepdims))
+rule("log_entropy")(lambda b, x, axis, keepdims: b("Log", entropy(b, x, axis, keepdims)))
+rule("shannon_entropy")(lambda b, x, axis, keepdims: entropy(b, square(b.wide(x)), axis, keepdims))
+rule("argmax")(lambda b, x, axis, keepdims, last: _position(b, "ArgMax", x, axis, keepdims, last))
+rule("argmin")(lambda b, x, axis, keepdims, last: _position(b, "ArgMin", x, axis, keepdims, last))
+rule("iamax")(lambda b, x, axis, keepdims: _position(b, "ArgMax", magnitude(b, x), axis, keepdims))
+rule("iamin")(lambda b, x, axis, keepdims: _position(b, "ArgMin", magnitude(b, x), axis, keepdims))
+rule("first_index")(lambda b, x, condition, axis, keepdims: _index(b, x, condition, axis, keepdims, False))
+rule("last_index")(lambda b, x, condition, axis, keepdims: _index(b, x, condition, axis, keepdims, True))
+rule("clip_by_norm")(lambda b, x, clip_value, axis: _clipped(b, x, clip_value, axis, 1))
+rule("clip_by_avg_norm")(lambda b, x, clip_value, axis: _clipped(b, x, clip_value, axis, b.count(x, axis)))

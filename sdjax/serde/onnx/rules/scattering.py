@@ -111,7 +111,7 @@ def _segments(b: Idioms, kind: str, data: Wire, segment_ids: Wire, count: Extent
         divisor = b.maximum(sizes, 1).to(sums.dtype)
         return sums / (divisor if kind == "mean" else b("Sqrt", divisor))
     limits = (ml_dtypes.finfo if rows.is_float else np.iinfo)(rows.dtype)
-    empty = limits.min if kind == "max" else limits.max
+    empty: Any = limits.min if kind == "max" else limits.max
     found = _gathered(b, b.wide(rows), ids, count, kind, math.copysign(math.inf, empty) if rows.is_float else empty)
     return b.where(sizes.eq(0), 0 if zero_if_empty else empty, found)
 

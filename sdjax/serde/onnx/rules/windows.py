@@ -176,7 +176,7 @@ def max_pooling(
     if x.is_float:
         lowest = -math.inf
     elif np.dtype(x.dtype).itemsize < 8:
-        x, lowest = x.to(FLOAT64), np.iinfo(np.dtype(x.dtype)).min
+        x, lowest = x.to(FLOAT64), np.iinfo(str(x.dtype)).min
     else:
         raise UnsupportedError(f"on {x.dtype}")
     window = window_of(len(data_format) - 2, kernel, stride, dilation, padding)
