@@ -114,7 +114,7 @@ def _apply_on_host(frame: Frame, node: Node, operands: Sequence[Any]) -> Sequenc
     role = "is read by an op that runs on the host"
     if not frame.driver:
         numbers = frame.device[TAPE].items if TAPE in frame.device else None
-        if (kept := frame.tape and frame.tape.recall(node, frame.path, numbers)) is None:
+        if frame.tape is None or (kept := frame.tape.recall(node, frame.path, numbers)) is None:
             raise Undecided((*node.inputs, *node.outputs)[0], role)
         return kept
     arrays = [concrete(value, x, role) for value, x in zip(node.inputs, operands, strict=True)]

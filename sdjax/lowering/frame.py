@@ -78,8 +78,8 @@ class Frame:
 
     def inner(self, bindings: Mapping[Value, Any], **changes: Any) -> Frame:
         """A frame for a region that JAX traces, which sees all that this one has."""
-        changes = {"report": self.blank(), "rolled": True, "driver": None} | changes
-        return replace(self.unrolled(bindings, self.path), **changes)
+        traced = replace(self.unrolled(bindings, self.path), report=self.blank(), rolled=True, driver=None)
+        return replace(traced, **changes)
 
     def unrolled(self, bindings: Mapping[Value, Any], path: Path) -> Frame:
         """A frame for one step of a loop that the host takes."""

@@ -1,6 +1,7 @@
 """The bodies of ops that have no rule: a model's own functions, and those of onnx's schemas."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import onnx
 from onnx import defs, helper
@@ -10,6 +11,7 @@ from sdjax.importers.onnx.order import subgraphs
 from sdjax.ir.errors import ModelFileError, UnsupportedError
 from sdjax.ir.types import TensorType
 
+_Schema = Any  # an OpSchema, whose stubs lack all that concerns function bodies
 _Key = tuple[str, str, str]
 
 
@@ -69,17 +71,17 @@ def _within(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
         pending += [inner for graph in subgraphs(node) for inner in graph.node]
 
 
-def find_schema(domain: str, op_type: str, opset: int) -> defs.OpSchema | None:
+def find_schema(domain: str, op_type: str, opset: int) -> _Schema | None:
     """The schema of an op that onnx defines by other ops."""
     try:
-        schema = defs.get_schema(op_type, opset, domain)
+        schema: _Schema = defs.get_schema(op_type, opset, domain)
     except (defs.SchemaError, TypeError):
         return None
     return schema if schema.has_function or schema.has_context_dependent_function else None
 
 
 def schema_body(
-    schema: defs.OpSchema,
+    schema: _Schema,
     opset: int,
     node: onnx.NodeProto,
     attributes: Mapping[str, onnx.AttributeProto],
@@ -115,7 +117,7 @@ def schema_body(
     return function
 
 
-def _check_call(schema: defs.OpSchema, node: onnx.NodeProto, attributes: Mapping[str, onnx.AttributeProto]) -> None:
+def _check_call(schema: _Schema, node: onnx.NodeProto, attributes: Mapping[str, onnx.AttributeProto]) -> None:
     """onnx builds a body in C++, which trusts the node."""
     if unknown := [name for name in attributes if name not in schema.attributes]:
         raise UnsupportedError(f"with the attribute {', '.join(map(repr, unknown))}")

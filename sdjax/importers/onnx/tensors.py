@@ -106,7 +106,8 @@ def _from_bytes(data: Any, dtype: DType, shape: tuple[int, ...]) -> HostArray:
         raise ValueError(f"it has {len(data)} bytes, not {_byte_count(dtype, shape)}")
     if (bits := bit_width(dtype)) >= 8:
         return np.frombuffer(data, dtype).reshape(shape)
-    words, count = np.frombuffer(data, np.uint8), 8 // bits
+    words: HostArray = np.frombuffer(data, np.uint8)
+    count = 8 // bits
     if bits == 6:
         triples = np.pad(words, (0, -len(words) % 3)).reshape(-1, 3).astype(np.uint32)
         words, count = triples[:, 0] | triples[:, 1] << 8 | triples[:, 2] << 16, 4

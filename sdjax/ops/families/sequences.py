@@ -10,7 +10,7 @@ from sdjax.ir.errors import OutOfRangeError
 from sdjax.ir.types import TensorType, either
 from sdjax.ops.containers import Nothing, Table
 from sdjax.ops.context import index_dtype, xp
-from sdjax.ops.geometry import need_rank, one_axis, same_shape
+from sdjax.ops.geometry import one_axis, same_shape
 from sdjax.ops.problems import Problem, dtype_problem, shape_problem
 from sdjax.ops.registry import op
 from sdjax.ops.signature import Anything, Array, Other, Shaped, Static, Tensor
@@ -179,7 +179,6 @@ def _maps_type(keys: TensorType, values: TensorType) -> TensorType:
 @op(host_only=True, infer=_maps_type)
 def zip_maps(keys: Anything, values: Anything) -> Table:
     """A sequence with a map from `keys` to each row of `values`."""
-    need_rank(values, 1, 2)
-    if keys.shape != values.shape[-1:]:
+    if values.ndim > 2 or keys.shape != values.shape[-1:]:
         raise shape_problem("needs a key in {} for each column of {}", keys, values)
     return Table(keys, np.atleast_2d(values))
