@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from sdjax.ir.dtypes import FLOAT32, HostArray
@@ -26,7 +27,8 @@ from sdjax.serde.onnx.wires import Extent, Wire
 
 def _applied(op: str, x: HostArray, **attrs: Any) -> HostArray:
     """An op's result for a known array, from which the matrix of a linear op can be read."""
-    return apply(OPS[op], ["x"], attrs, [x], Context(on_host=True))[0]
+    with jax.enable_x64(True):
+        return np.asarray(jax.jit(lambda x: apply(OPS[op], ["x"], attrs, [x], Context())[0])(x))
 
 
 def _interpolable(b: Idioms, x: Wire) -> Wire:

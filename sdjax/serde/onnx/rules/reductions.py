@@ -257,7 +257,7 @@ rule("manhattan_distance")(lambda b, x, y, axis, keepdims: b.sum(abs(b.floating(
 rule("cosine_distance")(lambda b, x, y, axis, keepdims: 1 - cosine_similarity(b, x, y, axis, keepdims))
 rule("hamming_distance")(lambda b, x, y, axis, keepdims: b.mean(~x.eq(y), axis, keepdims))
 rule("log_entropy")(lambda b, x, axis, keepdims: b("Log", entropy(b, x, axis, keepdims)))
-rule("shannon_entropy")(lambda b, x, axis, keepdims: entropy(b, square(b.wide(x)), axis, keepdims))
+rule("shannon_entropy")(lambda b, x, axis, keepdims: entropy(b, x, axis, keepdims, 2))
 rule("argmax")(lambda b, x, axis, keepdims, last: _position(b, "ArgMax", x, axis, keepdims, last))
 rule("argmin")(lambda b, x, axis, keepdims, last: _position(b, "ArgMin", x, axis, keepdims, last))
 rule("iamax")(lambda b, x, axis, keepdims: _position(b, "ArgMax", magnitude(b, x), axis, keepdims))
