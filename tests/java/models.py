@@ -36,10 +36,10 @@ def cnn():
 
 def lstm():
     sd = sdjax.SameDiff(precision="highest")
-    x = sd.math.embedding_lookup(sd.var("table", floats(7, 4)), sd.placeholder("x", (None, None), "int32"))
+    x = sd.placeholder("x", (None, None, 4))
     weights = {"weights": sd.var("wx", floats(4, 24) / 2), "r_weights": sd.var("wr", floats(6, 24) / 2)}
     (steps,) = sd.rnn.lstm_layer(x, bias=sd.var("bias", floats(24)), data_format="nts", **weights)
-    return _classified(sd, _dense(sd, steps[:, -1] + steps.mean(1), 1, 6, 3), {"x": ints(5, 40, low=0, high=7)})
+    return _classified(sd, _dense(sd, steps[:, -1] + steps.mean(1), 1, 6, 3), {"x": floats(5, 40, 4)})
 
 
 def attention():

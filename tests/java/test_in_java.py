@@ -16,6 +16,7 @@ from tests.serde.samediff.written import CASES, REFUSED_FILES, assert_case, writ
 
 pytestmark = pytest.mark.java
 ND4J = "org.nd4j.linalg."
+FILLED = [name for name, case in CASES.items() if all(x.size for x in case.arrays)]  # empty ones crash the JVM
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +40,7 @@ def test_a_loaded_file_written_back(java, name):
     assert_as_recorded(name, runner(java, written(sdjax.load(file_of(name)))))
 
 
-@pytest.mark.parametrize("name", parameters([name for name in CASES if name not in findings.CRASHES], findings.CASES))
+@pytest.mark.parametrize("name", parameters(FILLED, findings.CASES))
 def test_an_op_built_here(java, name):
     if (found := written_case(name)) is None:
         pytest.skip("Java cannot express it, which the writer reports")

@@ -10,8 +10,9 @@ import numpy as np
 
 from sdjax.importers.samediff.entries import JavaOp, slots
 from sdjax.importers.samediff.flat import Family
+from sdjax.importers.samediff.result_dtypes import KEEPING, POSITIONS, PREDICATES
 from sdjax.importers.samediff.table import FOR_OP
-from sdjax.ir.dtypes import DType, default_dtype, is_float, kind_of
+from sdjax.ir.dtypes import BOOL, INT64, DType, default_dtype, is_float, kind_of
 from sdjax.ir.errors import UnsupportedError
 from sdjax.ir.graph import Node, Value
 from sdjax.ir.types import Shape, TensorType
@@ -47,13 +48,24 @@ def write_node(net: Net, node: Node, inputs: Sequence[Any]) -> list[Any]:
     """The wires of the results of `node`, given those of its inputs."""
     if node.op not in RULES and node.op not in FOR_OP:
         raise UnsupportedError("")
-    writing = Writing(net, node.op, _arguments(net, node, inputs), [net.type(value) for value in node.outputs])
+    arguments = _arguments(net, node, inputs)
+    types = [net.type(value) for value in node.outputs]
+    types = [each if each.dtype is not None else TensorType(_plain_dtype(net, node, arguments)) for each in types]
+    writing = Writing(net, node.op, arguments, types)
     results = RULES[node.op](writing, **writing.arguments) if node.op in RULES else writing.plain()
     results = results if isinstance(results, list | tuple) else [results]
     return [
         net.retyped(writing.cast(wire, known.dtype), known) if isinstance(wire, Value) and not known.is_list else wire
         for wire, known in zip(results, writing.types, strict=True)
     ]
+
+
+def _plain_dtype(net: Net, node: Node, arguments: dict[str, Any]) -> DType | None:
+    """The dtype of a result where inference found no sizes that suit the op, if the op leaves no doubt of it."""
+    if node.op in PREDICATES or node.op in POSITIONS:
+        return BOOL if node.op in PREDICATES else INT64
+    keeps = node.op in KEEPING or node.op == "broadcast_to"
+    return net.dtype(arguments["x"]) if keeps and "x" in arguments else node.attrs.get("dtype")
 
 
 def _arguments(net: Net, node: Node, inputs: Sequence[Any]) -> dict[str, Any]:

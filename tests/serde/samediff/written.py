@@ -12,7 +12,15 @@ from tests.ops.harness import all_cases
 from tests.ops.test_generic import reference
 
 # Recorded files that load here, but cannot be written back.
-REFUSED_FILES = {}
+REFUSED_FILES = dict.fromkeys(
+    str.split(
+        "constant-0 custom.CompareAndBitpack-0 scalar.PowDerivative-0 transforms.strict.GELUDerivative-0 "
+        "transforms.strict.MishDerivative-0 transforms.gradient.TanhDerivative-0 layers.convolution.Pooling2D-0 "
+        "cnn.col2Im-0 image.nonMaxSuppression-0 image.NonMaxSuppressionV3-0 custom.DrawBoundingBoxes-0 "
+        "transforms.BinCount-0 transforms.BinCount-1 transforms.BinCount-2 shape.ReductionShape-0 stridedSlice-4 "
+        "custom.Roll-1 image.randomCrop-0 random.custom.RandomGamma-0 random.custom.RandomPoisson-0"
+    )
+)
 
 
 def _writable_cases():

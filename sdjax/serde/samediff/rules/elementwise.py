@@ -243,7 +243,7 @@ def same_shapes(n: Writing, *operands: Value) -> list[Value]:
 
 
 @writes("polygamma", "zeta", "betainc", "igamma", "igammac", "cross")
-def _without_broadcasting(n: Writing, **operands: Value) -> Any:
+def _without_broadcasting(n: Writing, /, **operands: Value) -> Any:
     return n.plain(**dict(zip(operands, same_shapes(n, *operands.values()), strict=True)))
 
 
@@ -274,7 +274,12 @@ def _merge_max_index(n: Writing, inputs: list[Value], dtype: Any) -> Any:
 
 @writes("left_shift", "right_shift")
 def _shift(n: Writing, x: Value, shift: Value) -> Any:
-    return n.plain(shift=n.cast(shift, n.dtype))
+    """Java's take a shift modulo the width."""
+    most = 8 * n.dtype.itemsize - 1
+    shifted = n.plain(shift=n.cast(n.op("minimum", shift, most), n.dtype))[0]
+    if n.name == "right_shift" and n.dtype.kind == "i":
+        return shifted
+    return n.op("mul", shifted, n.cast(n.op("lte", shift, most), n.dtype))
 
 
 @writes("left_shift_cyclic", "right_shift_cyclic")

@@ -25,24 +25,14 @@ def _gather(n: Writing, x: Value, indices: Value, axis: Any) -> Any:
     axis = n.fixed("axis") if n.shape(x) is None else n.axes(x)[0]
     if n.kind(x) == "b":
         return n.op("gather", n.cast(x, "int8"), indices, axis)
-    return _gathered(n, x, _wrapped(n, indices, x, axis), axis)
-
-
-def _gathered(n: Writing, x: Value, indices: Value, axis: int) -> Value:
-    """Java's gradient is right only for a vector of indices."""
-    whole = not n.is_float(x) or n.shape(x) is None or n.shape(indices) is None or n.rank(indices) == 1
-    found = n.java(
-        "gather", x, indices if whole else n.op("reshape", indices, -1), ints=[axis], properties={"jaxis": axis}
-    )
-    if whole:
-        return found
-    sizes, found = n.sizes(x), n.net.retyped(found, found.type._replace(shape=(None,) * n.rank(x)))
-    return n.op("reshape", found, [*sizes[:axis], *n.sizes(indices), *sizes[axis + 1 :]])
+    if n.is_float(x) and n.shape(x) and (index := n.known(indices)) is not None and not index.ndim:
+        return n.op("squeeze", _sliced(n, x, axis, int(index), int(index) + 1 or None, 1), axis)  # which Java can train
+    return n.java("gather", x, _wrapped(n, indices, x, axis), ints=[axis], properties={"jaxis": axis})
 
 
 @writes("embedding_lookup")
 def _embedding_lookup(n: Writing, x: Value, indices: Value, partition_mode: Any) -> Any:
-    return _gathered(n, x, indices, 0)
+    return n.java("gather", x, indices, ints=[0], properties={"jaxis": 0})
 
 
 def _coordinates(n: Writing, indices: Value, x: Value) -> Value:
@@ -211,6 +201,8 @@ def _repeat(n: Writing, x: Value, repeats: Any, axis: Any) -> Any:
 @writes(*(f"scatter_{how}" for how in ("add", "sub", "mul", "div", "max", "min", "update")))
 def _scatter(n: Writing, ref: Value, indices: Value, updates: Value) -> Any:
     """Java's take a lock to have repeats work, and need a vector of indices and whole updates."""
+    if n.dtype == BOOL:
+        return n.op(n.name, n.cast(ref, "int8"), indices, n.cast(updates, "int8"))
     row = n.sizes(ref)[1:]
     if n.shape(indices) != (1,) or n.shape(updates) in (None, ()):
         updates = n.op("reshape", n.op("broadcast_to", updates, [*n.sizes(indices), *row]), [-1, *row])

@@ -8,12 +8,8 @@ from sdjax.importers.samediff.rules.layers import LSTM_INPUTS, LSTM_PARAMETERS, 
 from sdjax.ir.dtypes import BOOL, FLOAT32
 from sdjax.ir.errors import UnsupportedError
 from sdjax.ir.graph import Value
-from sdjax.ops.families.lstm_options import LSTMActivations, LSTMDataFormat, LSTMDirectionMode, RnnDataFormat
+from sdjax.ops.families.lstm_options import LSTMDataFormat, LSTMDirectionMode, RnnDataFormat
 from sdjax.serde.samediff.writing import Writing, writes
-
-_DEFAULT_PARAMETERS = {"alpha": 1.0, "beta": 1.0, (LSTMActivations.AFFINE, "beta"): 0.0}
-_DEFAULT_PARAMETERS[LSTMActivations.LEAKY_RELU, "alpha"] = 0.01
-_SPELLINGS = {"THRESHOLD_RELU": "THRESHHOLD_RELU", "SCALED_TANH": "SCALED_TAHN"}
 
 
 def _along(n: Writing, vector: Value, x: Value, axes: list[int]) -> Value:
@@ -171,12 +167,9 @@ def _lstm_layer(n: Writing, x: Value, weights: Value, r_weights: Value, **given:
         raise UnsupportedError("with only one of BIDIR_EXTRA_DIM and T2NS")
     given["bias"] = _zeros(n, given["bias"], *n.sizes(weights)[:-2], n.size(weights, -1))
     kinds = {role: given[f"{role}_act"] for role in ("gate", "cell", "out")}
-    numbers = [
-        _DEFAULT_PARAMETERS.get((kind, name), 1.0) if (number := given[f"{role}_{name}"]) is None else number
-        for role, kind in kinds.items()
-        for name in LSTM_PARAMETERS.get(kind, ())
-    ]
-    names = [_SPELLINGS.get(kind.name, kind.name) for kind in kinds.values()]
+    if LSTM_PARAMETERS.keys() & kinds.values():  # Java drops their numbers as it loads
+        raise UnsupportedError("with an activation that takes an alpha")
+    names = [kind.name for kind in kinds.values()]
     properties = dict(zip(("gateAct", "outAct", "cellAct"), names, strict=True))  # crossed, as Java has them
     properties |= dict(zip(("retFullSequence", "retLastH", "retLastC"), map(given.get, LSTM_RESULTS), strict=True))
     properties |= {"cellClip": given["cell_clip"], "lstmdataformat": layout.name, "directionMode": direction.name}
@@ -185,7 +178,7 @@ def _lstm_layer(n: Writing, x: Value, weights: Value, r_weights: Value, **given:
         [x, weights, r_weights, *(given[name] for name in LSTM_INPUTS if given[name] is not None)],
         [n.dtype] * len(n.types),
         ints=[list(type(each)).index(each) for each in (layout, direction, *kinds.values())],
-        floats=[given["cell_clip"], *numbers],
+        floats=[given["cell_clip"]],
         bools=[*(given[name] is not None for name in LSTM_INPUTS), *(given[name] for name in LSTM_RESULTS)],
         properties=properties,
     )
@@ -242,6 +235,8 @@ def _sru(n: Writing, x: Value, bias: Any, **given: Any) -> Any:
 
 @writes("adjust_contrast", "adjust_hue", "adjust_saturation")
 def _adjust(n: Writing, x: Value, axis: int = -1, **amount: Value) -> Any:
+    if n.rank(x) < 3:
+        raise UnsupportedError("on fewer than three axes")
     return n.java({"adjust_contrast": "adjust_contrast_v2"}.get(n.name, n.name), x, *amount.values(), ints=[axis])
 
 
@@ -252,6 +247,8 @@ def _resize(n: Writing, x: Value, size: Any, preserve_aspect_ratio: bool = False
         return n.op("squeeze", n.op(n.name, **n.arguments | {"x": n.op("expand_dims", x, 0)}), 0)
     if preserve_aspect_ratio and None in (size := (n.types[0].shape or (None,) * 3)[-3:-1]):
         raise UnsupportedError("that keeps the aspect ratio of an image of open size")
+    if n.name == "resize_bicubic" and min(n.fixed("size")) < 4:
+        raise UnsupportedError("to a size below 4")
     changes = {"preserve_aspect_ratio": False} if preserve_aspect_ratio else {}
     dtype = n.dtype if n.name in ("resize_bilinear", "resize_nearest_neighbor") else FLOAT32
     size = size if n.name in ("resize_bilinear", "resize_nearest_neighbor") else n.tensor(size, "int32")

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
+
 from sdjax.ir.errors import UnsupportedError
 from sdjax.ir.graph import Value
 from sdjax.ops.options import LossReduce
@@ -133,7 +135,8 @@ def _softmax_cross_entropy(
 
 @writes("softmax_cross_entropy_with_logits")
 def _with_logits(n: Writing, logits: Value, labels: Value, axis: int) -> Any:
-    return n.op("neg", n.op("reduce_sum", n.op("mul", labels, n.op("log_softmax", logits, axis)), axis))
+    finite = n.op("maximum", n.op("log_softmax", logits, axis), float(ml_dtypes.finfo(n.dtype).min))  # for 0 * -inf
+    return n.op("neg", n.op("reduce_sum", n.op("mul", labels, finite), axis))
 
 
 @writes("weighted_cross_entropy_with_logits")

@@ -143,6 +143,12 @@ def _band(n: Writing, x: Value, **limits: Any) -> Any:
     return n.op("where", kept, x, np.zeros((), n.dtype))
 
 
+@writes("diag_part")
+def _diag_part(n: Writing, x: Value) -> Any:
+    half = n.sizes(x)[: n.rank(x) // 2]
+    return n.op("reshape", n.op("matrix_diag_part", n.op("reshape", x, [product(n, half), -1])), half)
+
+
 @writes("cholesky")
 def _cholesky(n: Writing, x: Value) -> Any:
     """Java's needs both triangles."""

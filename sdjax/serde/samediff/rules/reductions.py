@@ -23,10 +23,8 @@ def _reduction(n: Writing, x: Value, axis: Any, keepdims: bool, **more: Any) -> 
         return n.op(n.name, n.op("expand_dims", x, 0), axis=0, **more)
     if more.get("truncate") and not n.is_float(x):
         return n.op("reduce_mean", x, axis=axis, keepdims=keepdims)
-    if n.name in ("reduce_all", "reduce_any"):
-        return n.plain(x=n.cast(x, BOOL))
-    if n.kind(x) == "b":
-        return n.op(n.name, n.cast(x, _INT32), axis=axis, keepdims=keepdims, **more)
+    if (logical := n.name in ("reduce_all", "reduce_any")) != (n.kind(x) == "b"):
+        return n.op(n.name, n.cast(x, BOOL if logical else _INT32), axis=axis, keepdims=keepdims, **more)
     if n.name in ("norm1", "normmax", "squared_norm") and not n.is_float(x):
         terms = n.op("square" if n.name == "squared_norm" else "abs", n.cast(x, n.dtype))
         return n.op("reduce_max" if n.name == "normmax" else "reduce_sum", terms, axis=axis, keepdims=keepdims)
@@ -189,7 +187,10 @@ def _cumulative(n: Writing, x: Value, axis: Any, exclusive: bool, reverse: bool)
     properties = {"exclusive": int(exclusive), "reverse": int(reverse)}
     if n.fixed("axis") == ():
         raise UnsupportedError("over no axes")
-    return n.plain(x=n.cast(x, n.dtype), axis=axis and tuple(sorted(n.axes(x))), java={"properties": properties})
+    if axis is None:
+        flat = n.op(n.name, n.op("reshape", x, -1), 0, exclusive=exclusive, reverse=reverse)
+        return n.op("reshape", flat, n.op("shape_of", x))
+    return n.plain(x=n.cast(x, n.dtype), axis=tuple(sorted(n.axes(x))), java={"properties": properties})
 
 
 def _last(n: Writing, x: Value, axis: int) -> tuple[Value, Any]:

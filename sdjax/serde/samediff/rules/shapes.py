@@ -47,9 +47,7 @@ def _range(n: Writing, start: Any, stop: Any, step: Any, **_: Any) -> Any:
         count = n.tensor(max(np.ceil((known[1] - known[0]) / known[2]), 0), INT64)
     else:
         count = n.cast(n.op("maximum", n.op("ceil", n.op("div", n.op("sub", last, first), stride)), 0), INT64)
-    counted = n.java(
-        "range", n.tensor(0, INT64), n.op("reshape", count, ()), n.tensor(1, INT64), dtype=INT64, dtypes=[INT64]
-    )
+    counted = n.java("range", n.tensor(0, INT64), count, n.tensor(1, INT64), dtype=INT64, dtypes=[INT64])
     counted = n.net.retyped(counted, counted.type._replace(shape=(None,)))
     if known[0] == 0 and known[2] == 1:
         return counted
@@ -147,7 +145,7 @@ def _squeeze(n: Writing, x: Value, axis: Any) -> Any:
     if n.fixed("axis") == () or n.shape(x) == ():
         return x
     axes = n.fixed("axis") and (n.fixed("axis") if n.shape(x) is None else n.axes(x))
-    return n.java("squeeze", x, ints=list(axes or ()), properties={"squeezeDims": list(axes)} if axes else {})
+    return n.java("squeeze", x, ints=sorted(axes or ()))
 
 
 @writes("concat")
