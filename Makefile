@@ -29,7 +29,7 @@ test-tensorflow:
 	$(VENV)-tensorflow/bin/python -m pytest -m tensorflow $(ARGS)
 
 test-java: $(VENV)/.test
-	$(BIN)/python -m pytest -m java $(ARGS)
+	$(BIN)/python -m pytest -m java --full $(ARGS)
 
 gpu: $(VENV)/.test
 	$(BIN)/python -m benchmarks.accelerator $(ARGS)

@@ -52,9 +52,9 @@ class ByHand:
         return np.mean([float(value) for value in losses])
 
 
-def fit(sd, batches):
+def fit(sd, batches, **options):
     with contextlib.redirect_stdout(io.StringIO()):
-        return sd.fit(batches, listeners=[sdjax.listeners.ScoreListener()]).losses[0]
+        return sd.fit(batches, listeners=[sdjax.listeners.ScoreListener()], **options).losses[0]
 
 
 def main():
@@ -67,7 +67,9 @@ def main():
         sd = build(sizes)
         contestants = {
             "sdjax": lambda sd=sd, batches=batches: fit(sd, batches),
+            "check_finite=False": functools.partial(fit, sd.dup(), batches, check_finite=False),
             "hand-written optax": functools.partial(ByHand(sd.as_function()[1]).epoch, batches),
         }
-        np.testing.assert_allclose(*(run() for run in contestants.values()), rtol=1e-3)
+        *ours, theirs = (run() for run in contestants.values())
+        np.testing.assert_allclose(ours, theirs, rtol=1e-3)
         report(f"Step of {'-'.join(map(str, sizes))} at {batch}", race(contestants), per=steps)

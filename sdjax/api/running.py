@@ -12,16 +12,17 @@ from sdjax.api.editing import Editing
 from sdjax.api.results import keyed
 from sdjax.api.tensors import Name, flatten_names
 from sdjax.ir.dtypes import HostArray, is_float
-from sdjax.ir.errors import ArgumentError, DTypeError, FeedError, GraphError, listing
+from sdjax.ir.errors import ArgumentError, DTypeError, FeedError, GraphError, NonFiniteError, listing
 from sdjax.ir.graph import GRADIENT, IF, Graph, Value, VariableType, bodies
 from sdjax.listeners.protocol import At, Operation
+from sdjax.lowering.blame import Blame
 from sdjax.lowering.feeds import unknown_feed
 from sdjax.lowering.function import GraphFunction
 from sdjax.lowering.gradients import gradients
 from sdjax.lowering.panic import panic
 from sdjax.lowering.runtime import Runtime
 from sdjax.lowering.sharding import read_layout
-from sdjax.lowering.stepwise import run_stepwise
+from sdjax.lowering.stepwise import Observer, run_stepwise
 from sdjax.ops.inference import type_of
 from sdjax.train.audience import Audience, is_listening, read_listeners
 from sdjax.train.config import TrainingConfig
@@ -110,6 +111,7 @@ class Running(Editing):
         outputs: Names | None = None,
         *,
         training: bool = False,
+        check_finite: bool = False,
         listeners: Any = None,
         mesh: Any = None,
         sharding: Mapping[Any, Any] | None = None,
@@ -119,6 +121,8 @@ class Running(Editing):
 
         Args:
             training: Run dropout and batch norm as `fit` does.
+            check_finite: Run op by op, and if an output has NaN, or an infinity that no mask put there, raise
+                `NonFiniteError` for the first op at fault.
             listeners: Besides the graph's own.
             mesh: A `jax.sharding.Mesh` to run on. Feeds are split along their first axis, where that divides.
             sharding: A `PartitionSpec` for some stored tensors, by name or pattern. The rest are on every device.
@@ -128,11 +132,11 @@ class Running(Editing):
         wanted = self._wanted(asked)
         values, fed = tuple(wanted.values()), self._fed(feeds)
         if mesh is listeners is sharding is batch_axis is self._runtime.layout is None and not self._listeners:
-            return keyed(wanted, self._results(values, fed, training), asked)
+            return keyed(wanted, self._results(values, fed, training, None, check_finite), asked)
         audience = self._audience([self._own_listeners(), read_listeners(listeners)], Operation.INFERENCE)
         with self._on_mesh(mesh, sharding, batch_axis), audience.running():
             watch = audience.watch(At(0, 0, Operation.INFERENCE), {value.name: x for value, x in fed.items()})
-            return keyed(wanted, self._results(values, fed, training, watch), asked)
+            return keyed(wanted, self._results(values, fed, training, watch, check_finite), asked)
 
     def batch_output(
         self, feeds: Feeds = None, outputs: Names | None = None, *, output_all: bool = False, listeners: Any = None
@@ -248,15 +252,24 @@ class Running(Editing):
         return function, function.initial_params(self._runtime)
 
     def _results(
-        self, values: tuple[Value, ...], fed: Mapping[Value, Any], training: bool, watch: Watch | None = None
+        self,
+        values: tuple[Value, ...],
+        fed: Mapping[Value, Any],
+        training: bool,
+        watch: Watch | None,
+        check_finite: bool = False,
     ) -> list[HostArray]:
+        blame = Blame() if check_finite else None
+        check: Observer | None = blame or (panic if self._debug_mode else None)
         if watch is not None:
-            return watched_output(
-                self._runtime, values, fed, watch, training, check=panic if self._debug_mode else None
-            )
-        if self._debug_mode:
-            return run_stepwise(self._runtime, values, fed, panic, training)
-        return self._runtime.output(values, fed, training)
+            results = watched_output(self._runtime, values, fed, watch, training, check=check)
+        elif check is not None:
+            results = run_stepwise(self._runtime, values, fed, check, training)
+        else:
+            return self._runtime.output(values, fed, training)
+        if blame is not None and (cause := blame.first(values, masks=True)):
+            raise NonFiniteError(f"an output is not finite: {cause}")
+        return results
 
     def _own_listeners(self) -> list[Any]:
         return [] if is_listening(self._model) else read_listeners(self._listeners)

@@ -53,7 +53,7 @@ class Saving(Training):
             save_updater_state: The native and Java formats keep the training config and its counters, and with
                 this the updater's state, so that `fit` goes on where it stopped.
             format: "native", "onnx" or "samediff", whatever the suffix.
-            options: For ONNX: `outputs`, `opset` and `external_data`.
+            options: For ONNX: `outputs`, `opset` and `external_data`. For Java: `outputs` and `save_training_config`.
         """
         name = getattr(path, "name", "") if hasattr(path, "write") else as_path(path)
         suffix = os.path.splitext(name)[1].lower() if isinstance(name, str | os.PathLike) else ""
@@ -156,7 +156,9 @@ class Saving(Training):
         model.functions = {name: function._stored(with_state, seen) for name, function in self._functions.items()}
         if (config := self._training_config) is not None:
             state, progress = self._trainer.snapshot() if with_state else None, self._trainer.progress
-            model.training = StoredTraining(to_plain(config), state and state.meant_for(config._recipe.parts()))
+            model.training = StoredTraining(
+                to_plain(config), state.meant_for(config._recipe.parts()) if state else None
+            )
             if progress is not None and progress.finished:
                 model.training.config["epoch_count"] = config.epoch_count + 1  # it is only waiting for its listeners
             elif progress is not None:

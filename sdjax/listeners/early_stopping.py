@@ -30,6 +30,8 @@ class EarlyStoppingListener(BaseEvaluationListener):
         best_score, best_epoch, stopped_epoch: None until there is one.
     """
 
+    _best: list[tuple[Any, Any]]  # each stored tensor that training changes, with its best value
+
     def __init__(
         self,
         monitor: str | Callable[[Any], float] | None = None,
@@ -104,7 +106,7 @@ class EarlyStoppingListener(BaseEvaluationListener):
         self.best_score: float | None = None
         self.best_epoch: int | None = None
         self.stopped_epoch: int | None = None
-        self._best: list[tuple[Any, Any]] = []
+        self._best = []
         self._waited = 0
 
     def _judge(self, sd: Any, at: At, score: float) -> ListenerResponse | None:

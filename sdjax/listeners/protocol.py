@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, fields
 from enum import auto
 from typing import TYPE_CHECKING, Any, Protocol
@@ -69,7 +69,7 @@ class ListenerVariables:
     def __post_init__(self) -> None:
         for each in fields(self):
             given = getattr(self, each.name)
-            items = given if isinstance(given, list | tuple | set | frozenset | type({}.keys())) else [given]
+            items: Iterable[Any] = given if isinstance(given, list | tuple | Set) else [given]
             names = tuple(dict.fromkeys(getattr(item, "name", item) for item in items))
             if not all(isinstance(name, str) for name in names):
                 raise ArgumentError(f"{each.name} takes names or variables, not {given!r}.")

@@ -65,7 +65,7 @@ def read_batch(batch: Any, roles: Any, name_of: Callable[[Any], str], *, trainin
         raise FeedError(
             "to take batches of (features, labels), name their placeholders: TrainingConfig(features=..., labels=...)."
         )
-    named, arrays = Batch(), {}
+    named, arrays = Batch(), dict[str, Sequence[Any]]()
     for role, part in zip(Roles._fields, parts, strict=True):
         names = getattr(roles, role)
         if isinstance(part, Mapping):

@@ -104,7 +104,12 @@ class Fit:
         if done and old is not None:
             progress.first_iteration, progress.tally = old.first_iteration, old.tally
         self.trainer.progress = progress
-        self._pass(itertools.islice(itertools.chain([first], batches), done, None), audience, progress.tally)
+        try:
+            self._pass(itertools.islice(itertools.chain([first], batches), done, None), audience, progress.tally)
+        except BaseException:
+            self.trainer.judge(self.config(), quietly=True)
+            raise
+        self.trainer.judge(self.config())
         return progress
 
     def _batches(self, data: Source) -> Iterator[Batch]:

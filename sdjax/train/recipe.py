@@ -132,7 +132,9 @@ class Optimizer:
                 updates, new = self._update(params, state, grads, loss, loss_at, self._in_updates(clock))
             # A 64-bit schedule must not widen the state: it could not be donated, and would compile again.
             pairs = zip(jax.tree.leaves(new), jax.tree.leaves(state), strict=True)
-            return updates, jax.tree.structure(state).unflatten([jnp.asarray(x, old.dtype) for x, old in pairs])
+            return updates, jax.tree.unflatten(
+                jax.tree.structure(state), [jnp.asarray(x, old.dtype) for x, old in pairs]
+            )
 
         if ACCUMULATION not in state:
             return *update(state, grads), True
@@ -170,7 +172,7 @@ class Optimizer:
         def value_fn(some: Tree, epoch: Any = None) -> Any:  # a line search hands on the arguments it does not know
             return objective(loss_at(params | some), params | some)
 
-        updates, state = {}, dict(state)
+        updates, state = Tree(), dict(state)
         for part, names in self._groups.items():
             updater, own, g = recipe.parts()[part], _subset(params, names), _subset(grads, names)
             # Line searches and plateau schedules ask for these; other updaters ignore them. Java's updaters count

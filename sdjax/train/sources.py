@@ -12,7 +12,8 @@ import numpy as np
 from sdjax.ir.errors import ArgumentError, FeedError, count
 from sdjax.train.batches import DataSet, MultiDataSet, is_array
 
-_T, _U = TypeVar("_T"), TypeVar("_U")
+_T = TypeVar("_T")
+_U = TypeVar("_U")
 
 
 class Source:

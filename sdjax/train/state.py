@@ -109,7 +109,9 @@ class UpdaterState:
 
 def resumed(tree: Any, optimizer: Optimizer, old: Snapshot | None) -> Any:
     """A fresh state, with what `old` has for it."""
-    return tree if old is None else jax.tree.structure(tree).unflatten(old.taken_up(_by_path(tree), optimizer))
+    return (
+        tree if old is None else jax.tree.unflatten(jax.tree.structure(tree), old.taken_up(_by_path(tree), optimizer))
+    )
 
 
 def _by_path(tree: Any) -> dict[Path, Any]:
@@ -149,5 +151,5 @@ def _owner(path: Path, leaf: Any, variables: Mapping[str, Value]) -> Value | Non
 
 def _fitted(stored: HostArray | None, fresh: Any) -> Any:
     if stored is not None and not is_plain(fresh):
-        return jax.random.wrap_key_data(np.array(stored), impl=jax.random.key_impl(fresh))
+        return jax.random.wrap_key_data(jax.numpy.array(stored), impl=jax.random.key_impl(fresh))
     return fresh if stored is None or stored.shape != fresh.shape else stored.astype(fresh.dtype, copy=False)

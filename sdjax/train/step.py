@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ import numpy as np
 from sdjax.ir.graph import Value
 from sdjax.lowering.checks import Check, float_dtype
 from sdjax.lowering.plan import Plan
+from sdjax.train.health import is_finite
 from sdjax.train.recipe import Clock, Tree, applied
 from sdjax.train.state import UpdaterState
 
@@ -18,7 +20,7 @@ Arrays = list[Any]
 
 
 class Step(NamedTuple):
-    """`run(weights, updater buffers, frozen weights, feeds, clock) -> (weights, updater buffers, losses, effects)`.
+    """`run(weights, buffers, frozen weights, feeds, clock, health) -> (weights, buffers, losses, effects, health)`.
 
     It takes over the memory of what it replaces. Where a check on computed indices fails, it returns the weights and
     the buffers unchanged. The effects are None if there are none.
@@ -37,11 +39,11 @@ class Stepper:
         self._frozen = frozen_weights(plan, state)
         self._layout = state.layout
 
-    def compile(self, arguments: Sequence[Any]) -> Step:
-        """The whole step, for arguments like these."""
+    def compile(self, arguments: Sequence[Any], guarded: bool) -> Step:
+        """The whole step, for arguments like these. If `guarded`, it is as `health` describes."""
         feed_checks: list[Check] = []
 
-        def step(weights: Arrays, buffers: Arrays, frozen: Arrays, feeds: Arrays, clock: Any) -> Any:
+        def step(weights: Arrays, buffers: Arrays, frozen: Arrays, feeds: Arrays, clock: Any, before: Any) -> Any:
             objective = functools.partial(self._objective, frozen=frozen, feeds=feeds)
             grads, (values, effects) = jax.grad(objective, has_aux=True)(self._params(weights))
 
@@ -51,13 +53,23 @@ class Stepper:
             reported = self._optimizer.reported(values, self._params(weights), Clock(*clock))
             feed_checks[:] = [check for check in effects.checks if check.feed is not None]
             computed = [check for check in effects.checks if check.feed is None]
+            conditions = [check.holds() for check in computed]
+            if guarded:
+                conditions.append(healthy := is_finite((values, grads)) & before)
+                old = dict(zip((*self._optimizer.variables, *self._frozen), (*weights, *frozen), strict=True))
+                kept = [
+                    replace(each, array=jnp.where(healthy, each.array, old[each.value])) for each in effects.updates
+                ]
+                effects = effects._replace(updates=kept)
             rest = effects._replace(checks=computed) if computed or effects.updates else None
-            if not computed:
-                return *update(), reported, rest
-            valid = jnp.stack([check.holds() for check in computed]).all()
-            return *jax.lax.cond(valid, update, lambda: (weights, buffers)), reported, rest
+            new = (
+                jax.lax.cond(jnp.stack(conditions).all(), update, lambda: (weights, buffers))
+                if conditions
+                else update()
+            )
+            return *new, reported, rest, healthy if guarded else None
 
-        compiled = self.jit(step, (*arguments[:2], None, None), (0, 1)).lower(*arguments).compile()
+        compiled = self.jit(step, (*arguments[:2], None, None, None), (0, 1)).lower(*arguments).compile()
         if any(leaf.dtype.itemsize > 4 for leaf in jax.tree.leaves(arguments)):
             return Step(functools.partial(_call_in_64_bits, compiled), feed_checks)
         return Step(compiled, feed_checks)  # with no argument that JAX might narrow, the call needs no scope

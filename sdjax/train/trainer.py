@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from sdjax.ir.dtypes import BFLOAT16
+from sdjax.ir.errors import NonFiniteError
 from sdjax.ir.graph import Value, VariableType
 from sdjax.lowering.checks import verify
 from sdjax.lowering.effects import Effects, Update
@@ -20,12 +21,15 @@ from sdjax.lowering.sharding import to_host
 from sdjax.lowering.stepwise import Stepwise
 from sdjax.ops.context import offender
 from sdjax.train.config import TrainingConfig
+from sdjax.train.health import Replay, copes, is_finite
 from sdjax.train.interrupts import InterruptGuard
 from sdjax.train.progress import Progress
 from sdjax.train.recipe import Clock, Optimizer, Recipe
 from sdjax.train.state import Snapshot, UpdaterState
 from sdjax.train.step import Step, Stepper, differentiating, frozen_weights, summing, sums
 from sdjax.train.watching import Watch, watched_output
+
+_HEALTHY = np.array(True)
 
 Batch = Mapping[str, Any]
 Losses = tuple[Value, ...]
@@ -43,6 +47,7 @@ class _Ready:
     frozen: list[Any]
     keys: tuple[str, ...] | None  # of the batches that it serves; None if each must be looked at afresh
     expected: list[tuple[Value, tuple[int, ...]]]  # each feed's placeholder and shape
+    replay: Replay  # of the first batch that it served
     ranges: list[tuple[int, int, int]]  # a feed's position, and the bounds on its elements
 
     def feeds_from(self, batch: Batch, runtime: Runtime, iteration: int) -> list[Any] | None:
@@ -60,6 +65,15 @@ class _Ready:
         return feeds
 
 
+class _Taken(NamedTuple):
+    """A step whose health the host has yet to read."""
+
+    healthy: jax.Array
+    iteration: int
+    replay: Replay
+    feeds: list[Any]
+
+
 class Trainer:
     """After each of its steps, the graph holds the new weights."""
 
@@ -70,6 +84,8 @@ class Trainer:
         self.progress: Progress | None = None  # of an epoch that is under way or was broken off
         self._checked: Plan | None = None  # what the state is known to suit
         self._ready: _Ready | None = None
+        self.check_finite: bool | None = None
+        self._unjudged: _Taken | None = None
 
     @property
     def score_names(self) -> tuple[str, ...]:
@@ -86,43 +102,74 @@ class Trainer:
     def regularization_score(self, config: TrainingConfig, losses: Losses) -> float:
         optimizer = Optimizer(config._recipe, self.runtime.graph, self.runtime.plan(losses))
         params = dict(zip(optimizer.names, self.runtime.weights(optimizer.variables), strict=True))
-        return float(optimizer.reported(np.zeros(0), params, Clock(config.iteration_count, config.epoch_count)).sum())
+        return float(
+            optimizer.reported(jax.numpy.zeros(0), params, Clock(config.iteration_count, config.epoch_count)).sum()
+        )
 
     def step(self, config: TrainingConfig, losses: Losses, batch: Batch) -> jax.Array:
         """Update the weights on one batch, and return its losses without waiting for them."""
         runtime, ready, iteration = self.runtime, self._ready, config.iteration_count
         with runtime.lock:
-            stamp = (runtime.writes, runtime.graph.revision, config._recipe, losses)
+            stamp = (runtime.writes, runtime.graph.revision, config._recipe, losses, self.check_finite)
             if ready is None or ready.stamp != stamp or (feeds := ready.feeds_from(batch, runtime, iteration)) is None:
+                self.judge(config)  # while the graph is still as that step found it
                 ready, feeds = self._prepare(stamp, config, losses, batch)
             for position, low, high in ready.ranges:
                 if offender(np.asarray(feeds[position]), low, high) is not None:
                     verify(ready.step.feed_checks, dict(zip(ready.plan.feeds, feeds, strict=True)))
+            placed = feeds
             if runtime.layout is not None:
-                feeds = runtime.feeds(ready.plan, dict(zip(ready.plan.feeds, feeds, strict=True)))
-            state, clock = ready.state, _clock(config)
+                placed = runtime.feeds(ready.plan, dict(zip(ready.plan.feeds, feeds, strict=True)))
+            state, before = ready.state, self._unjudged
             with self.guard:
-                ready.weights, state.buffers, values, effects = ready.step.run(
-                    ready.weights, state.buffers, ready.frozen, feeds, clock
+                ready.weights, state.buffers, values, effects, healthy = ready.step.run(
+                    ready.weights,
+                    state.buffers,
+                    ready.frozen,
+                    placed,
+                    _clock(config),
+                    before.healthy if before else _HEALTHY,
                 )
                 runtime.graph.arrays.update(zip(state.optimizer.variables, ready.weights))  # noqa: B905
-                if effects is not None:
-                    self._commit(effects)
-                    ready.weights, ready.frozen = self._weights(ready.plan, state)
-                    ready.stamp = (runtime.writes, *stamp[1:])
-                vars(config)["iteration_count"] += 1  # past the checks that are meant for users
-        return values
+                if before is None or np.asarray(before.healthy):
+                    if effects is not None:
+                        self._commit(effects)
+                        ready.weights, ready.frozen = self._weights(ready.plan, state)
+                        ready.stamp = (runtime.writes, *stamp[1:])
+                    self._unjudged = None if healthy is None else _Taken(healthy, iteration, ready.replay, feeds)
+                    vars(config)["iteration_count"] += 1  # past the checks that are meant for users
+                    return values
+            self.judge(config, quietly=True)
+            raise self._failure(before)
+
+    def judge(self, config: TrainingConfig, *, quietly: bool = False) -> None:
+        """Wait for the last step. If it was not finite, take back its count, and unless `quietly` say why."""
+        taken, self._unjudged = self._unjudged, None
+        if taken is not None and not np.asarray(taken.healthy):
+            config.iteration_count, self.progress = taken.iteration, None
+            if not quietly:
+                raise self._failure(taken)
+
+    def _failure(self, taken: _Taken) -> NonFiniteError:
+        replay = taken.replay
+        feeds = replay.inputs.feeds | dict(zip(replay.plan.feeds, taken.feeds, strict=True))
+        return replay._replace(inputs=replay.inputs._replace(feeds=feeds)).error(self.runtime, taken.iteration)
 
     def watched_step(self, config: TrainingConfig, losses: Losses, batch: Batch, watch: Watch) -> jax.Array:
         """A step in parts, between which listeners get its arrays. Nothing changes until all have had them."""
         runtime = self.runtime
         with runtime.lock:
+            self.judge(config)
             fed = self._resolve(batch)
             state = self._state_for(runtime.plan(losses, fed), config._recipe)
             variables = state.optimizer.variables
             plan = runtime.plan((*losses, *watch.activations, *watch.gradients), fed)
             inputs, mode = self._inputs(plan, config, fed)
             values, grads, assigned = self._watched_gradients(plan, inputs, mode, losses, variables, watch)
+            with runtime.scope(plan):
+                healthy = not self._guards(state) or is_finite((values, grads))
+            if not healthy:
+                raise Replay(plan, inputs, mode, losses, variables).error(runtime, config.iteration_count)
             stepper = Stepper(plan, len(losses), program(plan, inputs.fixed, mode), state)
 
             def run(part: Callable[..., Any], like: Sequence[Any], donate: tuple[int, ...], *arguments: Any) -> Any:
@@ -207,16 +254,15 @@ class Trainer:
         inputs, mode = self._inputs(plan, config, fed)
         feeds, state = [inputs.feeds[value] for value in plan.feeds], self._state_for(plan, config._recipe)
         with runtime.scope(plan):
-            weights, frozen = self._weights(plan, state)
+            (weights, frozen), guarded = self._weights(plan, state), self._guards(state)
 
             def make() -> Step:
                 stepper = Stepper(plan, len(losses), program(plan, inputs.fixed, mode), state)
-                return stepper.compile(
-                    (weights, state.buffers, frozen, runtime.feeds(plan, inputs.feeds), _clock(config))
-                )
+                placed = runtime.feeds(plan, inputs.feeds)
+                return stepper.compile((weights, state.buffers, frozen, placed, _clock(config), _HEALTHY), guarded)
 
-            step = runtime.executables.find(plan, (config._recipe, state.layout, mode), *inputs, make)
-        plain = not (inputs.fixed or plan.adaptive or plan.stages or plan.unbounded) and all(
+            step = runtime.executables.find(plan, (config._recipe, state.layout, mode, guarded), *inputs, make)
+        plain = not (inputs.fixed or plan.stages or plan.unbounded) and all(
             value is KEY
             or (
                 value.kind is VariableType.PLACEHOLDER
@@ -228,9 +274,23 @@ class Trainer:
         expected = [(value, feed.shape) for value, feed in zip(plan.feeds, feeds, strict=True)] if plain else []
         ranges = [(plan.feeds.index(check.feed), *check.bounds[:2]) for check in step.feed_checks]
         self._ready = _Ready(
-            stamp, plan, step, state, weights, frozen, tuple(batch) if plain else None, expected, ranges
+            stamp,
+            plan,
+            step,
+            state,
+            weights,
+            frozen,
+            tuple(batch) if plain else None,
+            expected,
+            Replay(plan, inputs, mode, losses, state.optimizer.variables),
+            ranges,
         )
         return self._ready, feeds
+
+    def _guards(self, state: UpdaterState) -> bool:
+        if self.check_finite is not None:
+            return self.check_finite
+        return not copes(state.structure.unflatten([0] * state.structure.num_leaves))
 
     def _weights(self, plan: Plan, state: UpdaterState) -> tuple[list[Any], list[Any]]:
         return self.runtime.weights(state.optimizer.variables), self.runtime.weights(frozen_weights(plan, state))

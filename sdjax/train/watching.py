@@ -57,7 +57,7 @@ class Watch:
         pending = [(v, _frozen(x)) for v, x in zip(self.activations, arrays, strict=False) if v not in self._given]
         for value, array in sorted(pending, key=lambda item: item[0].node.serial if item[0].node else -1):
             for watcher in self._watchers:
-                self._activation(watcher, value.node and describe(value.node), value, array)
+                self._activation(watcher, describe(value.node) if value.node else None, value, array)
 
     def give_gradients(self, gradients: Mapping[Value, Any], variables: Sequence[Value]) -> None:
         for watcher, hook in self._hooks("gradient_available"):
@@ -80,8 +80,8 @@ class Watch:
             return None
         outputs, changed = [_frozen(x) for x in execution.outputs.values()], False
         for watcher in self._watchers:
-            hook = watcher.hooks.get("op_execution")
-            if hook and (others := hook(self._model, self._at, self._batch, op, context, outputs)) is not None:
+            after = watcher.hooks.get("op_execution")
+            if after and (others := after(self._model, self._at, self._batch, op, context, outputs)) is not None:
                 if not isinstance(others, list | tuple) or len(others) != len(outputs):
                     raise ArgumentError(f"op_execution must return None, or a list of {len(outputs)} for {op.name!r}.")
                 outputs, changed = [_frozen(np.asarray(x)) for x in others], True

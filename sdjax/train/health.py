@@ -1,0 +1,59 @@
+"""Stopping `fit` when a loss or a gradient is no longer finite, without making each step wait for the device.
+
+A step that finds one changes nothing, and says so in a flag. The next step reads that on the device and changes
+nothing either. The host reads it while that next step runs.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from sdjax.ir.errors import NonFiniteError
+from sdjax.ir.graph import Value
+from sdjax.lowering.blame import Blame
+from sdjax.lowering.frame import Mode
+from sdjax.lowering.plan import Plan
+from sdjax.lowering.runtime import Inputs, Runtime
+from sdjax.lowering.stepwise import Stepwise
+from sdjax.train.hyperparameters import working_dtype
+
+_COPING = (optax.ApplyIfFiniteState, optax.ZeroNansState)
+
+
+def copes(state: Any) -> bool:
+    """Whether an updater with this state deals with gradients that are not finite by itself."""
+    return any(isinstance(x, _COPING) for x in jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, _COPING)))
+
+
+@jax.jit
+def is_finite(arrays: Any) -> jax.Array:
+    """A sum is not finite if one of its terms is not, and XLA adds faster than it tests each."""
+    return jnp.stack([jnp.isfinite(x.sum(dtype=working_dtype(x.dtype))) for x in jax.tree.leaves(arrays)]).all()
+
+
+class Replay(NamedTuple):
+    """All that a step was computed from, besides the weights."""
+
+    plan: Plan
+    inputs: Inputs
+    mode: Mode
+    losses: Sequence[Value]
+    variables: Sequence[Value]
+
+    def error(self, runtime: Runtime, iteration: int) -> NonFiniteError:
+        """Run the step again op by op, to name the first that is at fault."""
+        ops = Stepwise(runtime, self.plan, self.inputs, blame := Blame(), self.variables)
+        ops.forward(self.mode)
+        subject, cause = "the loss", blame.first(self.losses)
+        if cause is None:
+            ops.backward(dict.fromkeys(self.losses))
+            subject, cause = "a gradient", blame.first(self.variables, gradients=True)
+        if cause is None:
+            subject = "the loss or a gradient"
+            cause = "op by op, every value is finite, so a sum overflowed or rounding fell the other way."
+        return NonFiniteError(
+            f"{subject} was not finite at iteration {iteration}, and the weights are as they were before it: {cause}"
+        )
