@@ -61,6 +61,12 @@ def call(op, *inputs, **attributes):
     return pytest.param(op, inputs, attributes, id=op)
 
 
+def sampled(calls):
+    """The first call of each op, and the others only with --full."""
+    first = {each.id: each for each in reversed(calls)}
+    return [pytest.param(*c.values, id=c.id, marks=() if first[c.id] is c else pytest.mark.full) for c in calls]
+
+
 def compare(op, inputs, attributes, **tolerances):
     proto, feeds = one_node(op, inputs, attributes)
     results = sdjax.import_onnx(proto).output(feeds).values()
@@ -101,7 +107,7 @@ EXACT = [
 ]
 
 
-@pytest.mark.parametrize(("op", "inputs", "attributes"), EXACT)
+@pytest.mark.parametrize(("op", "inputs", "attributes"), sampled(EXACT))
 def test_exactly_as_onnxruntime(op, inputs, attributes):
     compare(op, inputs, attributes, rtol=0)
 
@@ -130,7 +136,7 @@ ROUNDED = [
 ]
 
 
-@pytest.mark.parametrize(("op", "inputs", "attributes"), ROUNDED)
+@pytest.mark.parametrize(("op", "inputs", "attributes"), sampled(ROUNDED))
 def test_codes_differ_only_at_a_rare_tie(op, inputs, attributes):
     actual, expected = compare(op, inputs, attributes, rtol=0, atol=1)
     assert np.mean(actual != expected) < 0.01
@@ -247,7 +253,7 @@ FLOATS = [
 ]
 
 
-@pytest.mark.parametrize(("op", "inputs", "attributes"), FLOATS)
+@pytest.mark.parametrize(("op", "inputs", "attributes"), sampled(FLOATS))
 def test_float_results(op, inputs, attributes):
     compare(op, inputs, attributes, rtol=1e-4, atol=1e-4)
 
@@ -269,7 +275,7 @@ def test_long_products_of_extreme_codes_are_exact(x_dtype, y_dtype):
     np.testing.assert_array_equal(sdjax.import_onnx(proto).output(feeds)["y"], expected)
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=() if n.endswith("_k") else pytest.mark.full) for n in FORMATS])
+@pytest.mark.parametrize("name", [pytest.param(n, marks=() if n == "q4_k" else pytest.mark.full) for n in FORMATS])
 def test_ggml_formats_against_onnxs_reference(name):
     elements, size, _ = FORMATS[name]
     proto, feeds = one_node(
@@ -308,6 +314,7 @@ class Calibration(quantization.CalibrationDataReader):
         return next(self.batches, None)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("optimised", [False, True], ids=["as_written", "optimised"])
 @pytest.mark.parametrize("form", ["QOperator", "QDQ", "dynamic"])
 def test_what_onnxruntimes_quantiser_writes(tmp_path, caplog, form, optimised):

@@ -183,6 +183,7 @@ def words(x):
     ],
     ids=lambda each: getattr(each, "__name__", type(each).__name__),
 )
+@pytest.mark.full
 def test_transformer(estimator, prepare):
     fitted, proto = exported(estimator, prepare(X), TARGETS["three"])
     np.testing.assert_allclose(checked(proto, {"X": prepare(NEW)})[0], fitted.transform(prepare(NEW)), atol=1e-5)
@@ -206,6 +207,7 @@ def test_missing_values_follow_their_branch():
 @pytest.mark.parametrize(
     "estimator", [ensemble.RandomForestClassifier(**FEW), svm.SVC(probability=True)], ids=["forest", "svm"]
 )
+@pytest.mark.full
 def test_one_import_takes_any_batch_and_the_callers_jit(estimator):
     _, proto = exported(estimator, X, TARGETS["three"])
     sd = sdjax.import_onnx(proto)

@@ -237,7 +237,7 @@ def assert_same(results, expected):
     ("draw", "seed"),
     [
         pytest.param(draw, seed, id=f"{draw.__name__}-{seed}", marks=pytest.mark.full if seed >= sampled else ())
-        for draws, sampled, count in ((CORE, 6, 40), (OTHERS, 2, 15))
+        for draws, sampled, count in ((CORE, 3, 40), (OTHERS, 1, 15))
         for draw in draws
         for seed in range(count)
     ],
@@ -281,7 +281,7 @@ def test_an_index_out_of_range_raises_or_gives_nan(op, fed):
 
 
 @pytest.mark.parametrize("to", [17, 18, 19, 20, 23], ids=["e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e2m1"])
-@pytest.mark.parametrize("saturate", [0, 1])
+@pytest.mark.parametrize("saturate", [pytest.param(0, marks=pytest.mark.full), 1])
 def test_every_half_float_is_cast_as_by_onnxs_reference(to, saturate):
     x = np.arange(2**16, dtype=np.uint16).view(np.float16)
     proto, feeds = built(24, "Cast", {"x": x[~np.isnan(x)]}, {}, {"to": to, "saturate": saturate})
@@ -315,6 +315,7 @@ def test_casts_to_powers_of_two(mode, saturate, codes):
         ("Multinomial", np.log(np.float32([[0.5, 1e-30, 0.5]])), {"sample_size": 4000}, 1, 1),
     ],
 )
+@pytest.mark.full
 def test_random_ops_have_their_moments_and_draw_anew(op, x, attributes, mean, deviation):
     proto, feeds = built(15, op, {} if x is None else {"x": x}, {}, attributes)
     sd = sdjax.import_onnx(proto)
