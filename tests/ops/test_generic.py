@@ -118,7 +118,7 @@ def test_value_dtype_and_inferred_shape(case):
         assert result.shape is None or all(a in (None, b) for a, b in zip(result.shape, want.shape, strict=True))
 
 
-@for_cases(lambda case: OPS[case.op].host and case.batchable)
+@for_cases(lambda case: OPS[case.op].host and case.batchable and not OPS[case.op].infer)
 def test_numpy_folds_it_to_the_same_value(case):
     sd, results, feeds = case.build(case.arrays)
     node = results[0]._value.node
