@@ -140,7 +140,10 @@ class Flow:
 
         sides = [functools.partial(side, number) for number in range(len(step.sides))]
         predicate = self.read(tensors[step.predicate])
-        results = self.case(predicate, sides, origin) if step.indexed else self.branch(predicate, *sides[::-1], origin)
+        if step.indexed:
+            results = self.case(predicate, sides, origin)
+        else:
+            results = self.branch(predicate, sides[1], sides[0], origin)
         positions = dict(zip(step.positions, results[len(step.merges) :], strict=True))
         pairs = zip(step.merges, results, strict=False)
         return {node: [each, positions[node.name]] if node.name in positions else [each] for node, each in pairs}

@@ -84,12 +84,12 @@ class Guards:
             if len(sides) == len(live) == (self.switches[predicate].sides or 2):
                 self.predicates[node.name], self.choices[node.name] = predicate, sides
                 return common
-        if len(live) == 2 and candidates and (predicate := candidates[-1].predicate):
+        if len(live) == 2 and candidates and (innermost := candidates[-1].predicate):
             # One side is a constant, which Java does not tie to a switch.
             term = candidates[-1]
             guarded, other = sorted(live, key=lambda position: term not in live[position])
-            if live[other] == common and self.switches[predicate].sides is None:
-                self.predicates[node.name] = predicate
+            if live[other] == common and self.switches[innermost].sides is None:
+                self.predicates[node.name] = innermost
                 self.choices[node.name] = {term.side: guarded, 1 - term.side: other}
                 return tuple(each for each in live[guarded] if each != term)
         raise UnsupportedError(f"the inputs of the merge node {node.name!r} do not come from the sides of one switch.")

@@ -58,6 +58,7 @@ class Bundle:
 
     def __init__(self, prefix: Path, budget: Budget) -> None:
         self.prefix, self.budget, self._counted = prefix, budget, set[Path]()
+        self._wholes: dict[str, HostArray] = {}  # of partitioned variables, whose parts are asked for in turn
         self.index = Path(f"{prefix}.index")
         require_file(self.index, "variables")
         data = read_source(self.index).data
@@ -118,9 +119,12 @@ class Bundle:
             raise ModelFileError(f"{str(self.index)!r} has no variable {key!r}: it belongs to another model.")
         with self._reading(self.index):
             entry = message("BundleEntry", self.entries[key.encode()])
-            array = self._assembled(key, entry) if entry.slices else self._array(key, entry)
+            if entry.slices and key not in self._wholes:
+                self._wholes[key] = self._assembled(key, entry)
+            array = self._wholes[key] if entry.slices else self._array(key, entry)
             spans = [each.split(",") for each in part.split()[-1].split(":")] if part else []
-            return array[(*(_span(int(s[0]), int(s[1])) if len(s) == 2 else slice(None) for s in spans), ...)]
+            index = tuple(_span(int(s[0]), int(s[1])) if len(s) == 2 else slice(None) for s in spans)
+            return array[index] if index else array
 
     def _assembled(self, key: str, entry: Any) -> HostArray:
         """A partitioned variable, whose slices have entries of their own."""

@@ -92,12 +92,12 @@ def _main_file(folder: Path) -> Path:
 def _parse(source: ModelSource) -> Any:
     require_model(source)
     data = source.data
-    if kind := text_kind(data):
+    if text := text_kind(data):
         try:
-            return text_format.Parse(data.decode(text_encoding(data)), message(kind), allow_unknown_field=True)
+            return text_format.Parse(data.decode(text_encoding(data)), message(text), allow_unknown_field=True)
         except (text_format.ParseError, ValueError, RecursionError) as error:
             reason = "it nests too deeply" if isinstance(error, RecursionError) else printable(str(error)[:200])
-            raise ModelFileError(f"{source.label} is not a valid {kind} in text format: {reason}") from None
+            raise ModelFileError(f"{source.label} is not a valid {text} in text format: {reason}") from None
     for kind in ("SavedModel",) if is_binary_saved_model(data) else ("GraphDef", "MetaGraphDef"):
         try:
             parsed = message(kind, data)

@@ -126,7 +126,7 @@ def _tensor_count(proto: Any, arg: Any) -> int:
     return len(proto.attr[arg.type_list_attr].list.type) if arg.type_list_attr in proto.attr else 1
 
 
-def _node(proto: Any, resolve: Any, index: int | None = None) -> FlowNode:
+def _node(proto: Any, resolve: Any, index: int = -1) -> FlowNode:
     if not proto.name:
         raise ModelFileError(f"the model has a {proto.op} node with no name.")
     return FlowNode(

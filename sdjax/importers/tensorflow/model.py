@@ -77,7 +77,7 @@ def _signature(files: ModelFiles, key: str | None, outputs: Sequence[str] | None
 
 def _tensors(infos: Mapping[str, Any]) -> _Keys:
     """The tensors by key. A sparse or ragged one is its parts, as "key/values"."""
-    found = {}
+    found: dict[str, str] = {}
     for key, info in sorted(infos.items()):
         if info.HasField("coo_sparse"):
             parts = ("indices", "values", "dense_shape")

@@ -100,8 +100,8 @@ def _pool() -> Any:
         dtypes.value.add(name=f"DT_{name}_REF", number=number + REFERENCE)
     for name, fields in _MESSAGES.items():
         message = file.message_type.add(name=name)
-        for number, field, kind in (each.split(":") for each in fields.split()):
-            _add_field(message, int(number), field, kind)
+        for tag, field, kind in (each.split(":") for each in fields.split()):
+            _add_field(message, int(tag), field, kind)
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
     return pool

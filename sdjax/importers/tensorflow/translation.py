@@ -116,12 +116,14 @@ class Scope:
         model.budget.add_nodes()
         override = model.hooks.overrides.get(name) or model.hooks.overrides.get(op)
         with self.flow.builder.scope(name.strip("/") or "node", absolute=True):
-            if model.hooks.skips and model.hooks.skips(self._described(node, ())):
+            if model.hooks.skips and model.hooks.skips(self._described(node, (), ())):
                 model.skipped.update(results := self._stand_ins(node, (), Fault(f"{op}, which skip= left out", name)))
                 return results if self.counts[node.name] else ()
             if override is not None:
                 self.flow.builder.prefix = ""  # the names that the user gives stay as they are
-                return self._overridden(node, override(self.flow.builder, self._described(node, inputs)))
+                return self._overridden(
+                    node, override(self.flow.builder, self._described(node, inputs, self.flow.waited))
+                )
             try:
                 return self._translated(node, inputs)
             except UnsupportedError as error:
@@ -156,13 +158,13 @@ class Scope:
         results = rule.function(*arguments.args, **arguments.kwargs)
         return results if isinstance(results, list | tuple) else [results]
 
-    def _described(self, node: FlowNode, inputs: Sequence[Any]) -> ImportedNode:
+    def _described(self, node: FlowNode, inputs: Sequence[Any], waited: Sequence[Any]) -> ImportedNode:
         def tensors(items: Iterable[Any]) -> tuple[Value | None, ...]:
             values = map(self.flow.read, items)
             return tuple(v if isinstance(v, Value) and v not in self.model.skipped else None for v in values)
 
         attributes = _Attributes(node.source.attr, self.model.budget)
-        waits = tuple(filter(None, tensors(self.flow.waited))) if inputs or not self.model.hooks.skips else ()
+        waits = tuple(filter(None, tensors(waited)))
         name, count = self.prefix + node.name, self.counts[node.name]
         return ImportedNode(name, node.source.op, tensors(inputs), attributes, count, waits, node.source)
 

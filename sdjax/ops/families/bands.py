@@ -76,6 +76,6 @@ def matrix_of_band(
     several = len(set(k)) > 1
     need_rank(band, 1 + several)
     least = band.shape[-1] - min(k[-1], 0), band.shape[-1] + max(k[0], 0)
-    sizes = (max(least),) * 2 if rows == columns == -1 else (rows, columns)
-    sizes = tuple(fewest if size == -1 else size for size, fewest in zip(sizes, least, strict=True))
+    given = (max(least),) * 2 if rows == columns == -1 else (rows, columns)
+    sizes = tuple(fewest if size == -1 else size for size, fewest in zip(given, least, strict=True))
     return with_band(xp.broadcast_to(padding, band.shape[: -1 - several] + sizes), band, k, align=align)

@@ -49,7 +49,7 @@ def _vectors(*dtypes: DType) -> Callable[..., tuple[TensorType, ...]]:
 @op(host_only=True, infer=_like(STRING))
 def change_case(x: Text, *, upper: bool = False, unicode: bool = False) -> HostArray:
     """Each string in lower case, or upper. Unless `unicode`, only ASCII's letters change."""
-    words = map(_text if unicode else _bytes, x.flat)
+    words = [_text(word) if unicode else _bytes(word) for word in x.flat]
     return _strings((word.upper() if upper else word.lower() for word in words), x.shape)
 
 

@@ -117,7 +117,8 @@ for _name in ("Update", "Add", "Sub", "Max", "Min"):
 def slice_assigned(b: NodeBuilder, x: Value, bounds: Sequence[Value], update: Value, masks: dict[str, int]) -> Value:
     """x with a strided slice replaced. The same slice of the flat positions says where the new elements go."""
     shape = b("shape_of", x)
-    places = strided_slice(b, b("reshape", b("range", 0, b("size", x)), shape), *bounds, **masks)
+    begin, end, strides = bounds
+    places = strided_slice(b, b("reshape", b("range", 0, b("size", x)), shape), begin, end, strides, **masks)
     updates = b("broadcast_to", update, b("shape_of", places))
     return b("reshape", b("scatter_update", b("reshape", x, (-1,)), places, updates), shape)
 
