@@ -21,6 +21,7 @@ class Idioms(Net):
     """What a rule gets as its first argument."""
 
     result_count = 1  # of the node that is being written
+    pads_lists = False  # whether a tensor array may hold scalar zeros that stand for whole elements
 
     def vector(self, items: Wire | Extent | Sequence[Extent]) -> Wire:
         """Numbers, scalars and vectors, as one int64 vector."""

@@ -175,7 +175,9 @@ def as_rows(b: Idioms, x: Wire, labels: Wire, axis: int = 0) -> Wire:
 @rule()
 def boolean_mask(b: Idioms, x: Wire, mask: Wire, size: Wire | Ints | None, axis: int = 0) -> Wire:
     axis = x.axis(axis)
-    return fitted(b, b("Compress", as_rows(b, x, mask, axis), b.flat(mask), axis=axis), size, 0, axis)
+    kept = b("Compress", rows := as_rows(b, x, mask, axis), b.flat(mask), axis=axis)
+    kept.shape = kept.shape or b.like(rows).shape
+    return fitted(b, kept, size, 0, axis)
 
 
 @rule()

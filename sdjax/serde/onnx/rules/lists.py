@@ -1,7 +1,5 @@
 """Tensor arrays as ONNX's sequences. The shape of such a wire, if it has one, is its length."""
 
-import math
-
 from sdjax.ir.dtypes import INT64, DType
 from sdjax.ops.signature import Ints
 from sdjax.serde.onnx.idioms import END, Idioms
@@ -9,7 +7,6 @@ from sdjax.serde.onnx.registry import rule
 from sdjax.serde.onnx.wires import Extent, Wire, element_type
 
 rule("list_unstack")(lambda b, x: b("SplitToSequence", x, keepdims=0))
-rule("list_stack")(lambda b, array: b("ConcatFromSequence", array, axis=0, new_axis=1))
 rule("list_concat")(lambda b, array: b("ConcatFromSequence", array, axis=0))
 rule("list_size")(lambda b, array: b("SequenceLength", array))
 
@@ -68,7 +65,11 @@ def list_put(b: Idioms, array: Wire, positions: Wire | Ints, rows: Wire) -> Wire
 @rule()
 def list_gather(b: Idioms, array: Wire, indices: Wire) -> Wire:
     if indices.rank == 0:
-        return b("SequenceAt", array, indices.to(INT64))
+        found = b("SequenceAt", array, indices.to(INT64))
+        if not b.pads_lists:
+            return found
+        return b.expand(found, b.part(_widest(b, array), 0, b("Size", b("Shape", found)).eq(0).to(INT64) * END, 0))
+    array = _expanded(b, array, _widest(b, array)) if b.pads_lists else array
     flat = b.flat(indices.to(INT64))
     (rows,) = b.loop(b.count(indices), [], lambda turn: [b("SequenceAt", array, b.take(flat, turn))])
     return (
@@ -104,23 +105,47 @@ def sequence_split(b: Idioms, x: Wire, lengths: Wire | Ints | int | None, axis: 
     return b("SplitToSequence", x, lengths, axis=axis, keepdims=int(keepdims or lengths is not None))
 
 
+def _closed(b: Idioms, element_shape: Wire | Ints) -> Wire:
+    """The shape, or that of a scalar if it has a -1."""
+    if not isinstance(element_shape, Wire):
+        return b.vector(element_shape if min(element_shape, default=0) >= 0 else [])
+    shape = b.vector(element_shape)
+    return b("Compress", shape, b.expand(~b.any(shape < 0), b.shape(shape)), axis=0)
+
+
 @rule()
 def list_reserve(b: Idioms, dtype: DType, size: Extent, element_shape: Wire | Ints) -> Wire:
-    """Where the shape is open, the stand-ins are empty, so that stacking one with the others fails."""
-    return _stand_ins(b, size, b.maximum(b.vector(element_shape), 0), dtype)
+    b.pads_lists = True
+    return _stand_ins(b, size, _closed(b, element_shape), dtype)
+
+
+def _expanded(b: Idioms, array: Wire, shape: Wire) -> Wire:
+    def step(position: Wire, shaped: Wire) -> list[Wire]:
+        return [b("SequenceInsert", shaped, b.expand(b("SequenceAt", array, position), shape))]
+
+    return b.loop(b("SequenceLength", array), [b("SequenceEmpty", dtype=element_type(array.dtype))], step)[0]
+
+
+def _widest(b: Idioms, array: Wire) -> Wire:
+    """The shape of the written elements, among which unwritten ones may be scalar zeros."""
+
+    def step(position: Wire, widest: Wire) -> list[Wire]:
+        shape = b("Shape", b("SequenceAt", array, position))
+        return [b.part(b.concat([shape, widest], 0), 0, b.maximum(b("Size", shape), b("Size", widest)), 0)]
+
+    return b.loop(b("SequenceLength", array), [b.vector([])], step)[0]
 
 
 @rule()
 def list_with_shape(b: Idioms, array: Wire, element_shape: Wire | Ints) -> Wire:
-    if isinstance(element_shape, Wire) or min(element_shape, default=0) < 0:
-        return array
+    shape = _closed(b, element_shape)
+    return array if shape.shape == (0,) else _expanded(b, array, shape)
 
-    def step(position: Wire, shaped: Wire) -> list[Wire]:
-        flat = b.flat(b("SequenceAt", array, position))
-        filled = b.pad(flat, [(0, math.prod(element_shape) - b.count(flat))])
-        return [b("SequenceInsert", shaped, b.reshape(filled, element_shape))]
 
-    return b.loop(b("SequenceLength", array), [b("SequenceEmpty", dtype=element_type(array.dtype))], step)[0]
+@rule()
+def list_stack(b: Idioms, array: Wire) -> Wire:
+    array = _expanded(b, array, _widest(b, array)) if b.pads_lists else array
+    return b("ConcatFromSequence", array, axis=0, new_axis=1)
 
 
 @rule()

@@ -192,6 +192,8 @@ def cumprod(b: Idioms, x: Wire, axis: Axes, exclusive: bool, reverse: bool) -> W
 def top_k(b: Idioms, x: Wire, k: Extent, axis: int = -1, largest: bool = True, sorted: bool = True) -> Sequence[Wire]:
     if (k := b.extent(k)) == 0:  # which TopK does not take
         return b.part(x, 0, 0, axis), b.part(x, 0, 0, axis).to(INT64)
+    if not largest:
+        b.require_opset(11)
     count = {"K": b.vector(k)} if b.opset >= 10 else {"k": k}
     values, positions = b.several(2, "TopK", x, axis=x.axis(axis), largest=None if largest else 0, **count)
     if not sorted:
