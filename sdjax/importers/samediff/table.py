@@ -237,7 +237,7 @@ _SHAPES = (
     *_custom("broadcast_to", "x shape"),
     *_custom("-create", "shape"),
     *_custom("fill", "shape", floats="value"),
-    *_custom("broadcast_dynamic_shape -broadcastgradientargs:broadcast_gradient_args", "x_shape y_shape"),
+    *_custom("-broadcast_dynamic_shape -broadcastgradientargs:broadcast_gradient_args", "x_shape y_shape"),
     *_custom("reverse_sequence", "x seq_lengths", ints="seq_axis batch_axis"),
     *_custom("roll", "x shift axis", ints="shift *axis"),
     *_custom("gather", "x indices axis", ints="axis *indices"),

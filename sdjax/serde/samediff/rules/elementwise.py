@@ -39,7 +39,6 @@ _formulas(
     overwrite=lambda n, x, y: x if y is None else n.op("assign", x, y),
     switch=lambda n, x, predicate, when: x if n.net.frame else _switch(n, x, predicate)[when],
     check_numerics=lambda n, x, message: n.java("check_numerics", x, n.net.constant(np.array(message, object))),
-    require_true=lambda n, condition, message: n.java("Assert", n.op("reduce_all", condition)),
     oldeq=lambda n, x, y: n.op("eq", x, y),
     amax_pairwise=_farther("gt"),
     amin_pairwise=_farther("lt"),
@@ -61,6 +60,12 @@ _formulas(
     match_condition=lambda n, x, condition: _matches(n, x, condition),
     match_condition_count=lambda n, x, condition, **along: n.op("count_non_zero", _matches(n, x, condition), **along),
 )
+
+
+@writes("require_true")
+def _require_true(n: Writing, condition: Value, message: str) -> Any:
+    holds = n.op("reduce_all", condition)
+    return n.op("logical_or", n.java("Assert", holds), holds)  # whose own result means nothing
 
 
 def _switch(n: Writing, x: Value, predicate: Value) -> list[Value]:

@@ -263,5 +263,7 @@ def _sifted(n: Writing, x: Value, size: Any, **_: Any) -> Any:
 
 @writes("dynamic_stitch")
 def _stitch(n: Writing, indices: list[Value], x: list[Value], size: Any) -> Any:
+    if any(n.rank(each) != 1 for each in indices):
+        raise UnsupportedError("with indices that are not vectors")
     _unsized(size)
     return n.java("dynamic_stitch", *(n.cast(each, np.dtype(np.int32)) for each in indices), *x)

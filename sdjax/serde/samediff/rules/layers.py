@@ -149,7 +149,8 @@ def _rotary(n: Writing, x: Value, positions: Any, base: float, interleaved: bool
         positions = n.op("expand_dims", positions, tuple(range(1, n.rank(x) - 2)))
     angles = n.op("mul", n.op("expand_dims", n.cast(positions, "float64"), -1), rates)
     cos, sin = n.cast(n.op("cos", angles), n.dtype), n.cast(n.op("mul", n.op("sin", angles), signs), n.dtype)
-    return n.op("add", n.op("mul", x, cos), n.op("mul", n.op("gather", x, partner, -1), sin))
+    partners = n.op("mmul", x, np.eye(features)[:, partner].astype(n.dtype))  # Java cannot train a gather
+    return n.op("add", n.op("mul", x, cos), n.op("mul", partners, sin))
 
 
 def _zeros(n: Writing, given: Value | None, *sizes: Any) -> Value:
