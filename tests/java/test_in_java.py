@@ -37,7 +37,7 @@ def test_java_still_gives_what_was_recorded(java, name):
 
 @pytest.mark.parametrize("name", [name for name in RAN if name not in findings.FILES | REFUSED_FILES])
 def test_a_loaded_file_written_back(java, name):
-    assert_as_recorded(name, runner(java, written(sdjax.load(file_of(name)))))
+    assert_as_recorded(name, runner(java, written(sdjax.load(file_of(name), check_shapes=True))))
 
 
 @pytest.mark.parametrize("name", parameters(FILLED, findings.CASES))
@@ -89,8 +89,9 @@ def schedule(java, name, *arguments):
     return java[f"{ND4J}schedule.{name}Schedule"].new("ITERATION", *arguments)
 
 
+# Java fails in the first step of an AdaBelief.
 UPDATERS = {
-    **{name: lambda java: [0.01] for name in ("Adam", "AdaMax", "AMSGrad", "AdaBelief", "Nadam", "AdaGrad", "RmsProp")},
+    **{name: lambda java: [0.01] for name in ("Adam", "AdaMax", "AMSGrad", "Nadam", "AdaGrad", "RmsProp")},
     "AdaDelta": lambda java: [],
     "Sgd": lambda java: [schedule(java, "Poly", 0.05, 2.0, 15)],
     "Nesterovs": lambda java: [schedule(java, "Step", 0.05, 0.5, 4.0), schedule(java, "Exponential", 0.9, 0.99)],

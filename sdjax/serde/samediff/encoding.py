@@ -17,7 +17,13 @@ from sdjax.ir.graph import VariableType
 _WORD = 2**64 - 1
 _BITS = {"f2": 12, "f4": 13, "f8": 14, "i1": 15, "i2": 16, "i4": 17, "i8": 18, "b1": 19}  # of the flags for dtypes
 _UNSIGNED = 1 << 23
-_MAIN_NAMES = {"ClipByValue": "clipbyvalue", "zeroslike": "zeros_as"}
+_MAIN_NAMES = {
+    "ClipByValue": "clipbyvalue",
+    "zeroslike": "zeros_as",
+    "ParallelConcat": "concat",
+    "randomnormal": "random_normal",
+    "fake_quant_with_min_max_args": "fake_quant_with_min_max_vars",
+}
 
 
 @functools.cache

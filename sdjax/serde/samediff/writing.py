@@ -64,7 +64,8 @@ def _plain_dtype(net: Net, node: Node, arguments: dict[str, Any]) -> DType | Non
     """The dtype of a result where inference found no sizes that suit the op, if the op leaves no doubt of it."""
     if node.op in PREDICATES or node.op in POSITIONS:
         return BOOL if node.op in PREDICATES else INT64
-    keeps = node.op in KEEPING or node.op == "broadcast_to"
+    first = next(iter(OPS[node.op].params.values())).operand
+    keeps = node.op in KEEPING or node.op == "broadcast_to" or (first and first.kinds == "f" and node.op != "lu")
     return net.dtype(arguments["x"]) if keeps and "x" in arguments else node.attrs.get("dtype")
 
 

@@ -39,7 +39,7 @@ def test_unknown_ops_are_reported_at_once_and_can_be_left_out():
     with pytest.raises(sdjax.UnsupportedError, match=r"(?s)savev2.*no_such_op: 'second'"):
         sdjax.load(encode(graph))
     assert sdjax.load(encode(graph), outputs="out0").outputs == ["out0"]
-    with pytest.raises(sdjax.UnknownNameError, match="Did you mean 'out0'"):
+    with pytest.raises(sdjax.GraphError, match="Did you mean 'out0'"):
         sdjax.load(encode(graph), outputs="out")
 
 

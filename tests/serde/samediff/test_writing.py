@@ -27,7 +27,7 @@ def test_a_model_reads_back(model, tmp_path):
 
 @pytest.mark.parametrize("name", parameters([n for n in RAN if n not in findings.FILES | REFUSED_FILES], sample=25))
 def test_a_loaded_file_reads_back(name):
-    assert_as_recorded(name, sdjax.load(written(sdjax.load(file_of(name)))).output)
+    assert_as_recorded(name, sdjax.load(written(sdjax.load(file_of(name), check_shapes=True))).output)
 
 
 def test_custom_ops_have_the_numbers_that_java_gives_them():

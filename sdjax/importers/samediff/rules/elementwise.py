@@ -156,6 +156,14 @@ def _loose_merge(n: Reading) -> Any:
     return n.call("where", failure, *n.inputs)
 
 
+@reads("ExternalErrorsFn")
+def _external_errors(n: Reading) -> Any:
+    """It only marks where Java's backward pass starts."""
+    return n.call(
+        "require_true", n.call("fill", (), BOOL, False), "it has no value; use calculate_gradients(cotangents=)"
+    )
+
+
 @reads("Assert")
 def _assert(n: Reading) -> Any:
     n.flow.check(held := n.call("require_true", n.inputs[0], _message(n)))
