@@ -19,7 +19,7 @@ def _names(text: str) -> frozenset[str]:
 _CARRIERS = _names(
     "identity cast cast_like permute reshape as_matrix flatten expand_dims squeeze slice slice_axes strided_slice "
     "getitem split split_v unstack broadcast_to tile reverse pad check_numerics div true_divide neg exp softplus "
-    "narrow_cast pad_axes triangle move_axis as_rows"
+    "narrow_cast ensure_shape dynamic_slice pad_axes triangle move_axis as_rows"
 )
 # Ops whose float operands are all learned, but for those named in `_UNLEARNED`.
 _LAYERS = _names(
@@ -32,7 +32,7 @@ _LAYERS = _names(
 )
 _UNLEARNED = _names("mean variance history offsets mask initial_h initial_c")
 _PARAMETERS = {("split_heads", "bias"), ("attention_with_scores", "sinks")}
-_ELEMENTWISE = _names("add mul concat stack gather gather_elements merge_add")
+_ELEMENTWISE = _names("add mul concat stack gather gather_elements batched_gather merge_add")
 # No gradient passes these.
 _FLAT = _names("eq neq lt lte gt gte is_nan argmax argmin sign floor ceil round rint stop_gradient")
 

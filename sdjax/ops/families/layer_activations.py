@@ -111,7 +111,7 @@ def negative_log_likelihood(
     need_shape(class_weights, (classes,), "weights of [classes]")
     labels, limits = jnp.asarray(labels).astype(index_dtype()), np.iinfo(index_dtype())
     possible = ignore_index is not None and limits.min <= ignore_index <= limits.max
-    counted = labels != ignore_index if possible else jnp.ones(labels.shape, bool)
+    counted = jnp.asarray(labels != ignore_index) if possible else jnp.ones(labels.shape, bool)
     labels = jnp.where(counted, labels, 0)
     require_range(labels, 0, classes, f"got the label {{value}} for {classes} classes")
     wide = widened(log_probabilities)

@@ -1,6 +1,7 @@
 """Attention as a recurrence on a matrix for each head."""
 
 import math
+from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
@@ -54,7 +55,7 @@ def linear_attention(
         )
         return jnp.moveaxis(unpack_heads(x.astype(q.dtype), min(x.shape[2], value_heads)), 2, 0)
 
-    def step(matrix: Array, given: tuple[Array, ...]) -> tuple[Array, tuple[Array, ...]]:
+    def step(matrix: Array, given: tuple[Any, ...]) -> tuple[Array, Any]:
         query, key, value, fading, share = given
         if fading is not None:
             matrix *= jnp.exp(fading)[..., None]
