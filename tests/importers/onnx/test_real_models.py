@@ -7,7 +7,6 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from scipy import signal
 
 import sdjax
 from tests.importers.onnx.making import run_in_onnxruntime
@@ -64,48 +63,34 @@ def test_piper():
 
 
 SPECTRUM = "/decoder/decoder/generator/STFT_output_0"
-FEATURES = "/decoder/decoder/generator/Concat_3_output_0"  # the magnitudes and phases of SPECTRUM
 PHONEMES = [0, 50, 83, 54, 156, 57, 135, 16, 65, 156, 87, 123, 54, 46, 4, 0]
-
-
-def spectral_distance(a, b):
-    """The relative error between the magnitudes of two waveforms' spectrograms."""
-    first, second = (np.abs(signal.stft(x, nperseg=512)[2]) for x in (a, b))
-    return np.linalg.norm(first - second) / np.linalg.norm(second)
 
 
 @pytest.mark.parametrize("phonemes", [PHONEMES, [*PHONEMES[:7], 4, 0]], ids=len)
 def test_kokoro(phonemes):
-    """Kokoro takes the phase of bins that hold only rounding, so not even ONNX Runtime gives its own waveform twice.
+    """Kokoro takes the phase of bins that hold only rounding, so optimising changes ONNX Runtime's own waveform.
 
-    So it is matched element by element up to those phases, and again from them on; and as a whole by spectrogram.
+    So the match is in two steps, both element by element: the spectrum that those phases are taken from, and then the
+    waveform that ONNX Runtime makes from our spectrum.
     """
     path = downloaded("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
     style = np.float32(np.random.default_rng(2).normal(size=(1, 256)) * 0.1)
     feeds = {"input_ids": np.int64([phonemes]), "style": style, "speed": np.float32([1])}
-    proto = onnx.load(path)
-    proto.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, [SPECTRUM, FEATURES]))
-    waveform, spectrum, features = run_in_onnxruntime(proto, feeds)
-    (optimised,) = onnxruntime.InferenceSession(path).run(None, feeds)
-    peak = np.abs(waveform).max()
+    ours = sdjax.load(path).output(feeds, ["waveform", SPECTRUM])
 
-    sd = sdjax.load(path)
-    ours = sd.output(feeds, ["waveform", SPECTRUM])
-    sd.convert_to_placeholders(FEATURES)
-    resumed = sd.output(feeds | {FEATURES: features})["waveform"]
-    print(
-        peak,
-        np.abs(optimised - waveform).max(),
-        np.abs(ours["waveform"] - waveform).max(),
-        np.abs(resumed - waveform).max(),
-        np.abs(ours[SPECTRUM] - spectrum).max(),
-        spectral_distance(optimised, waveform),
-        spectral_distance(ours["waveform"], waveform),
-    )
-    assert np.abs(optimised - waveform).max() > 0.02 * peak
+    proto = onnx.load(path)
+    proto.graph.output.append(onnx.helper.make_empty_tensor_value_info(SPECTRUM))
+    waveform, spectrum = run_in_onnxruntime(proto, feeds)
+    (optimised,) = onnxruntime.InferenceSession(path).run(None, feeds)
+    assert np.abs(optimised - waveform).max() > 0.02 * np.abs(waveform).max()
     np.testing.assert_allclose(ours[SPECTRUM], spectrum, rtol=0, atol=0.01 * np.abs(spectrum).max(), strict=True)
-    np.testing.assert_allclose(resumed, waveform, rtol=0, atol=1e-3 * peak, strict=True)
-    assert spectral_distance(ours["waveform"], waveform) < 2 * spectral_distance(optimised, waveform)
+
+    proto.graph.output.pop()
+    proto.graph.node.remove(next(node for node in proto.graph.node if SPECTRUM in node.output))
+    proto.graph.input.append(onnx.helper.make_tensor_value_info(SPECTRUM, onnx.TensorProto.FLOAT, spectrum.shape))
+    (resumed,) = run_in_onnxruntime(proto, feeds | {SPECTRUM: ours[SPECTRUM]})
+    assert np.isfinite(resumed).all()
+    np.testing.assert_allclose(ours["waveform"], resumed, rtol=0, atol=1e-3 * np.abs(resumed).max(), strict=True)
 
 
 def test_minilm_as_onnxruntime_fuses_it(tmp_path):
