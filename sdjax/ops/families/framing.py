@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+import numpy as np
+
 from sdjax.ir.dtypes import STRING, DType
 from sdjax.ops.context import available, index_dtype, xp
 from sdjax.ops.geometry import need_rank, need_shape, need_sizes, one_axis, some_axes
@@ -49,6 +51,10 @@ def pad_axes(
     if not any(map(any, widths)):
         return x
     if mode != "constant" and x.size:
+        for axis, size in enumerate(x.shape):
+            if max(widths[axis]) >= size:  # `jnp.pad` would loop in Python, once for each repetition
+                x = xp.take(x, np.pad(np.arange(size, dtype=np.int32), widths[axis], mode), axis, mode="clip")
+                widths[axis] = (0, 0)
         return xp.pad(x, widths, mode)
     fill = _blank(x) if constant is None or constant.size == 0 else lone(constant, "constant")
     return xp.pad(x, widths, constant_values=fill)

@@ -259,6 +259,12 @@ def test_axes_of_an_open_length(op, axes):
 
 
 @pytest.mark.parametrize("mode", ["reflect", "wrap"])
+def test_fed_padding_leaves_the_sizes_open(mode):
+    proto, _ = built(19, "Pad", {"x": X, "pads": ints([0] * 6)}, {}, {"mode": mode})
+    assert sdjax.import_onnx(proto)["y"].shape == (None, None, None)
+
+
+@pytest.mark.parametrize("mode", ["reflect", "wrap"])
 def test_padding_wider_than_the_axis_repeats_as_in_numpy(mode):
     proto, feeds = built(19, "Pad", {"x": X}, {"pads": ints([0, 7, 0, 0, 1, 9])}, {"mode": mode})
     assert_same(sdjax.import_onnx(proto).output(feeds).values(), [np.pad(X, [(0, 0), (7, 1), (0, 9)], mode)])
