@@ -20,7 +20,7 @@ from sdjax.lowering.tape import Undecided, fingerprint, signature
 from sdjax.ops import OPS
 from sdjax.ops.text import is_text, makes_text
 
-_CAPACITY = 512  # a loop whose state grows compiles its body for each step
+_SEGMENTS = 8  # for each executable that a graph may keep: a loop whose state grows compiles for each step
 
 
 @dataclass(eq=False)
@@ -36,10 +36,10 @@ class _Segment:
 class Driver:
     """Runs the steps of one plan in one mode, and keeps what it compiles for them."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, capacity: int) -> None:
         self._reads = _reads(plan.steps) + Counter(plan.outputs)
         self._segments: dict[tuple[int, int], _Segment] = {}
-        self._compiled, self._lock = BoundedCache(_CAPACITY), threading.Lock()
+        self._compiled, self._lock = BoundedCache(_SEGMENTS * capacity), threading.Lock()
 
     def __call__(self, frame: Frame, steps: Sequence[Step]) -> None:
         start = 0

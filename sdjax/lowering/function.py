@@ -47,7 +47,9 @@ class GraphFunction:
             bound = count(max_iterations, "max_iterations", least=0)
             self._mode = self._mode._replace(bounds=(bound,) * len(self._plan.unbounded))
         # By the 64-bit setting, once the plan is found to need one.
-        self._drivers = {x64: Driver(self._plan) for x64 in (False, True) if self._plan.textual}
+        self._drivers = {
+            x64: Driver(self._plan, runtime.executables.capacity) for x64 in (False, True) if self._plan.textual
+        }
         self._key, self._return_state = key_data(runtime.seed, "function", 0), return_state
         self._required = set(graph.of_kind(VariableType.PLACEHOLDER))
         feedable = {value for value in graph.values if value in self._required or value.feed_type}
@@ -103,7 +105,7 @@ class GraphFunction:
         except Undecided:
             if x64 in self._drivers:
                 raise
-            self._drivers[x64] = Driver(self._plan)
+            self._drivers[x64] = Driver(self._plan, self._executables.capacity)
             results, updates = self._drive(weights, inputs)
         outputs = {name: unpacked(result, lambda x: x) for name, result in zip(self._names, results, strict=True)}
         if not self._return_state:

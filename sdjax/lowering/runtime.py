@@ -168,7 +168,7 @@ class Runtime:
 
     def _drive(self, plan: Plan, inputs: Inputs, mode: Mode, *, commit: bool = True) -> list[Any]:
         with self.lock, jax.enable_x64(True), jax.default_device(self.device or jax.default_device.value):
-            driver = self.executables.get((plan, mode), lambda: Driver(plan))
+            driver = self.executables.get((plan, mode), lambda: Driver(plan, self.executables.capacity))
             results, effects = driven(driver, plan, self.weights(plan.weights), inputs, mode)
             if commit:
                 self.commit(effects, inputs.feeds)
