@@ -4,8 +4,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from sdjax.ir.graph import IF, WHILE, Graph, Node, Region, Value
-from sdjax.ir.types import differ
-from sdjax.ops.inference import type_of
 
 
 def live_values(graph: Graph, roots: Iterable[Value]) -> set[Value]:
@@ -71,13 +69,3 @@ def _narrowed(node: Node, live: set[Value]) -> Node:
         outputs=tuple(filter(live.__contains__, node.outputs)),
         regions=tuple(regions),
     )
-
-
-def stage_branches(graph: Graph) -> None:
-    """Have the branches whose sides are known to differ in shape chosen before the graph is traced."""
-    staged = {}
-    for node in (node for node in graph.nodes if node.op == IF):
-        pairs = zip(*(region.results for region in node.regions), strict=True)
-        if any(differ(type_of(graph, a).shape, type_of(graph, b).shape) for a, b in pairs if not a.type.is_list):
-            staged[node] = replace(node, attrs={**node.attrs, "staged": True})
-    graph.replace_nodes(staged)

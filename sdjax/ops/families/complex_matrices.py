@@ -15,7 +15,7 @@ def complex_of(real: Float, imag: Float) -> Array:
     return lax.complex(*xp.broadcast_arrays(widened(real), widened(imag)))
 
 
-@op(host=True)
+@op()
 def conjugate(x: Number) -> Array:
     """x with its imaginary part negated."""
     return xp.conj(x)

@@ -73,7 +73,8 @@ def combined_non_max_suppression(
     need_rank(scores, 3, 3)
     batch, count, classes = scores.shape
     if boxes.shape not in ((batch, count, 1, 4), (batch, count, classes, 4)) or 0 in (count, classes):
-        raise shape_problem("needs in {} one box for all classes of {}, or one for each", boxes, scores)
+        wanted = f"({batch}, {count}, 1 or {classes}, 4)"
+        raise shape_problem(f"needs boxes of {wanted} for the scores {{}}, not {boxes.shape} in {{}}", scores, boxes)
     kept = min(class_limit, count)
 
     def of_class(boxes: Array, scores: Array) -> tuple[Array, Array]:

@@ -109,7 +109,7 @@ def projective_transform(
     need_image_size(images, size)
     batch, height, width, _ = images.shape
     if transforms.shape not in ((1, 8), (batch, 8)):
-        raise shape_problem("needs in {} one row of 8 numbers, or one for each of {}", transforms, images)
+        raise shape_problem(f"needs in {{}} 1 or {batch} rows of 8 numbers, not {transforms.shape}", transforms)
     values = widened(images) if is_float(images.dtype) else images.astype(FLOAT32)
     a, b, c, d, e, f, g, h = lax.stop_gradient(transforms).astype(values.dtype).T[..., None, None]
     y, x = xp.indices(size, values.dtype)
