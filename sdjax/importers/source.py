@@ -103,6 +103,3 @@ def require_model(source: ModelSource) -> None:
     for (offset, magic), description in _OTHER_FORMATS.items():
         if data.startswith(magic, offset):
             raise UnsupportedError(f"{source.label} is {description}")
-
-
-require_onnx = require_model

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from sdjax.ir.errors import GraphError
+from sdjax.ir.errors import GraphError, printable
 from sdjax.ir.graph import GRADIENT, IF, SCAN, WHILE, Node, Value
 from sdjax.lowering import control, loops
 from sdjax.lowering.autocast import autocast
@@ -69,7 +69,9 @@ def _interpret(frame: Frame, steps: Iterable[Step]) -> None:
             ):
                 frame.host.update(zip(node.outputs, _apply_rule(frame, step), strict=True))
             continue
-        for value, result in zip(node.outputs, _HANDLERS.get(node.op, _apply_rule)(frame, step), strict=True):
+        with jax.named_scope(printable(node.outputs[0].name)):  # for profiles and lowered programs
+            results = _HANDLERS.get(node.op, _apply_rule)(frame, step)
+        for value, result in zip(node.outputs, results, strict=True):
             frame.device[value] = _nudged(result, frame.nudges[value]) if value in frame.nudges else result
         if step.bodies:
             frame.publish(node.outputs)

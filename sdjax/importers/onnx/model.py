@@ -17,7 +17,7 @@ from sdjax.importers.onnx.order import leaves_of, needed_nodes
 from sdjax.importers.onnx.scopes import Scope
 from sdjax.importers.onnx.tensors import TensorReader, read_axis_names, read_type
 from sdjax.importers.onnx.translation import Translator
-from sdjax.importers.source import ModelSource, require_onnx
+from sdjax.importers.source import ModelSource, require_model
 from sdjax.ir.errors import ArgumentError, ModelFileError, UnsupportedError, printable
 from sdjax.ir.graph import Graph, Value, VariableType
 from sdjax.ir.origin import ForeignNode
@@ -56,7 +56,7 @@ def import_model(
 
 
 def _parse(source: ModelSource) -> onnx.ModelProto:
-    require_onnx(source)
+    require_model(source)
     model = onnx.ModelProto()
     try:
         model.ParseFromString(source.data)
