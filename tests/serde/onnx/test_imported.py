@@ -19,7 +19,7 @@ CORPUS = """bert gpt2 wav2vec2 resnet_batchnorm unet spatial_transformer detecto
     mlp_external_data transformer_newest_opset sklearn_mlp sklearn_random_forest sklearn_scaler_logistic bert_fused
     resnet_float16 bert_dynamic_int8 resnet_qdq_int8"""
 BY_RULES = "resnet_batchnorm unet bilstm_lengths scripted_loop scripted_if open_slices llama resnet_qdq_int8"
-NOT_BY_RULES = "spatial_transformer detector_nms sklearn_mlp sklearn_random_forest sklearn_scaler_logistic"
+NOT_BY_RULES = "sklearn_mlp sklearn_random_forest"
 
 
 @pytest.fixture(scope="module")
