@@ -35,7 +35,7 @@ class Slot(NamedTuple):
 def slots(text: str) -> tuple[Slot, ...]:
     found = (re.split(r"^(\*?)(\w*)(?:\[(\d)])?(?:=(.*))?$", word)[1:5] for word in text.split())
     return tuple(
-        Slot(name, default and ast.literal_eval(default), -1 if rest else length and int(length))
+        Slot(name, default and ast.literal_eval(default), -1 if rest else int(length) if length else None)
         for rest, name, length, default in found
     )
 
@@ -69,7 +69,7 @@ class JavaOp:
             if (value := attrs.get(slot.name) if slot.name else slot.default) is None:
                 break
             if slot.length is None:
-                values.append(_encoded(value))
+                values.append(encoded(value))
             else:
                 values += value * slot.length if slot.length > 0 and len(value) == 1 else value
         return values
@@ -97,7 +97,8 @@ def _decoded(param: Param, value: Any) -> Any:
     return member(DTYPES, int(value), param.name) if typing.get_origin(kind) is np.dtype else value
 
 
-def _encoded(value: Any) -> Any:
+def encoded(value: Any) -> Any:
+    """An attribute as the number that Java has for it."""
     if isinstance(value, Enum):
         return list(type(value)).index(value)
     return DTYPE_CODES[value] if isinstance(value, np.dtype) else value

@@ -16,7 +16,7 @@ POSITIONS = frozenset(["shape_of", "size", "size_at", "argmax", "argmin", "count
 KEEPING = frozenset(
     str.split(
         "add sub rsub mul div floor_mod mod neg abs maximum minimum identity reshape permute expand_dims squeeze "
-        "concat stack unstack split gather slice strided_slice where tile reverse"
+        "concat stack unstack split gather slice strided_slice where pad tile reverse"
     )
 )
 

@@ -15,7 +15,8 @@ def _custom(names: str, inputs: str = "x", **more: Any) -> Iterator[JavaOp]:
     """Each of `names` is `java`, or `java:ours` where the two differ. A leading "-" marks one that is only read."""
     for word in names.split():
         name, _, op = word.lstrip("-").partition(":")
-        yield JavaOp(name, op or name, inputs, **{"writable": word[0] != "-"} | more)
+        fields: dict[str, Any] = {"writable": word[0] != "-", **more}
+        yield JavaOp(name, op or name, inputs, **fields)
 
 
 def _legacy(family: Family, names: str, inputs: str = "x", **more: Any) -> Iterator[JavaOp]:

@@ -99,13 +99,14 @@ def read_training(flat: FlatGraph, graph: Graph, label: str) -> StoredTraining |
         return None
     try:
         config = _config(json.loads(flat.config))
-        state = {
+        state: dict[tuple[str, ...], Any] = {
             (slot.lower(), name): array.reshape(graph.arrays[graph[name]].shape)
             for name, slots in flat.updater_state.items()
             for slot, array in slots.items()
         }
-        counted = {("count",): np.asarray(config.get("iteration_count", 0), np.int32)}
-        return mirrored(StoredTraining(config, counted | state if state else None))
+        if state:
+            state["count",] = np.asarray(config.get("iteration_count", 0), np.int32)
+        return mirrored(StoredTraining(config, state or None))
     except (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError) as error:
         raise ModelFileError(f"the training config or the updater state in {label} is damaged: {error!r}") from None
 
@@ -136,7 +137,7 @@ def _described(java: dict[str, Any]) -> Any:
         )
     found = {"type": name}
     for key, ours in fields_of(CLASSES[package][name]).items():
-        value = java.get(SCHEDULED.get(key, key)) or java.get(key)
+        value: Any = java.get(SCHEDULED.get(key, key)) or java.get(key)
         if isinstance(value, dict) and key != "values":
             value = _described(value) if "@class" in value else value["data"]
         if value not in (None, []) or key == "binaryPositiveClass":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import ChainMap, defaultdict
 from collections.abc import Callable, Container, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
@@ -179,6 +180,9 @@ class Walk:
         return self.ops.op("fill", sizes, row.dtype)
 
     def _starts(self, node: Node, first_step: Callable[[], list[Any]]) -> list[Value]:
+        def first_row(position: int) -> Value:
+            return self.ops.op("gather", first_step()[position], 0)
+
         starts = [self.wire(value) for value in node.given("init")]
         for position, (start, result) in enumerate(zip(starts, node.outputs, strict=False)):
             if isinstance(start, Items):
@@ -186,9 +190,7 @@ class Walk:
             if isinstance(start, Unwritten):
                 known = self.net.type(result)
                 row = TensorType(known.dtype, known.shape and known.shape[1:])
-                starts[position] = self._room(
-                    start.size, row, lambda p=position: self.ops.op("gather", first_step()[p], 0)
-                )  # type: ignore[misc]
+                starts[position] = self._room(start.size, row, functools.partial(first_row, position))
         return starts
 
     def _params(self, wires: Sequence[Value], region: Region) -> list[Value]:
@@ -215,6 +217,9 @@ class Walk:
         def first_step() -> list[Any]:
             return body([self.wire(value) for value in node.given("init")], 0)
 
+        def first_result(position: int) -> Value:
+            return first_step()[position]
+
         def step(wires: list[Value]) -> list[Any]:
             count, *rest = wires
             position = ops.op("sub", ops.op("sub", length, 1), count) if node.attrs["reverse"] else count
@@ -224,6 +229,6 @@ class Walk:
             return [ops.op("add", count, 1), *results[:carried], *ys]
 
         rows = list(enumerate(map(self.net.type, region.results)))[carried:]
-        rooms = [self._room(length, row, lambda p=p: first_step()[p]) for p, row in rows]  # type: ignore[misc]
+        rooms = [self._room(length, row, functools.partial(first_result, position)) for position, row in rows]
         starts = [self.net.constant(0, INT64), *self._starts(node, first_step), *rooms]
         return self._loop(starts, lambda wires: ops.op("lt", wires[0], length), step)[1:]

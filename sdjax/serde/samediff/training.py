@@ -45,12 +45,15 @@ def _enter_state(flat: FlatGraph, training: StoredTraining) -> None:
 
 
 def _config(config: dict[str, Any], problems: list[str]) -> dict[str, Any]:
-    java = {key: config.get(ours) or (0 if key.endswith("Count") else None) for key, ours in SETTINGS.items()}
+    java: dict[str, Any] = {key: config.get(ours) or None for key, ours in SETTINGS.items()}
+    java |= {key: java[key] or 0 for key in ("iterationCount", "epochCount")}
     java["updater"] = _described(config["updater"], problems)
     java["regularization"] = [_described(each, problems) for each in config.get("regularization") or ()]
     java["minimize"], java["initialLossDataType"] = config.get("minimize", True), "FLOAT"
     for phase in PHASES:
-        evaluations, labels = java[f"{phase}Evaluations"], java[f"{phase}EvaluationLabels"] = {}, {}
+        evaluations: dict[str, list[Any]] = {}
+        labels: dict[str, int] = {}
+        java |= {f"{phase}Evaluations": evaluations, f"{phase}EvaluationLabels": labels}
         for each in config.get(f"{phase}_evaluations") or ():
             evaluations.setdefault(each["variable"], []).append(_described(each["evaluation"], problems))
             if labels.setdefault(each["variable"], each["label_index"]) != each["label_index"]:
@@ -66,9 +69,9 @@ def _described(ours: dict[str, Any] | None, problems: list[str]) -> dict[str, An
         problems.append("a RampSchedule, which Java cannot load")
     if name == "PolySchedule" and not ours.get("rising"):
         problems.append("a PolySchedule that falls, since Java's rises")
-    java = {"@class": f"{_PACKAGES[name]}.{name}"}
+    java: dict[str, Any] = {"@class": f"{_PACKAGES[name]}.{name}"}
     for key, field in fields_of(CLASSES[_PACKAGES[name]][name]).items():
-        value = ours.get(field)
+        value: Any = ours.get(field)
         if key in _ALWAYS_SCHEDULES and not isinstance(value, dict):
             value = {"type": "FixedSchedule", "value": value}
         if isinstance(value, dict) and key != "values":

@@ -76,7 +76,7 @@ def _arguments(net: Net, node: Node, inputs: Sequence[Any]) -> dict[str, Any]:
     shared = [(x, marker) for x, marker in tensors if marker and marker.shared]
     kinds = [Weak(net.scratch.graph.arrays[x]) if x.type.weak else TensorType(net.dtype(x)) for x, _ in shared]
     common = common_dtype(kinds, shared[0][1]) if shared else None
-    found = {name: [] if param.listed else node.attrs.get(name) for name, param in params.items()}
+    found: dict[str, Any] = {name: [] if param.listed else node.attrs.get(name) for name, param in params.items()}
     for x, name in zip(inputs, node.params, strict=True):
         if isinstance(x, Value) and (marker := params[name].operand):
             own = default_dtype(net.scratch.graph.arrays[x]) if x.type.weak and not marker.exact else None
@@ -174,7 +174,7 @@ class Writing:
     def tensor(self, value: Any, dtype: Any = None) -> Value:
         return self.cast(value, dtype) if isinstance(value, Value) else self.net.constant(value, dtype)
 
-    def plain(self, entry: JavaOp | None = None, /, *, dtypes: Sequence[Any] = (), **changes: Any) -> list[Value]:
+    def plain(self, entry: JavaOp | None = None, /, *, dtypes: Any = (), **changes: Any) -> list[Value]:
         """The results of the Java op in the table, with some arguments changed.
 
         Args:
@@ -202,7 +202,7 @@ class Writing:
 
     def _sorted(self, entry: JavaOp) -> tuple[list[Value], dict[str, Any]]:
         """Java's inputs, and the values of the other arguments."""
-        params, inputs, taken = OPS[self.name].params, [], set()
+        params, inputs, taken = OPS[self.name].params, list[Value](), set[str]()
         for name, _, length in slots(entry.inputs)[: None if entry.family is Family.CUSTOM else 1]:
             value = self.arguments.get(name)
             as_argument = params[name].operand is None and entry.takes_as_argument(name)

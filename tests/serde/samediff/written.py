@@ -18,7 +18,8 @@ REFUSED_FILES = dict.fromkeys(
         "transforms.strict.MishDerivative-0 transforms.gradient.TanhDerivative-0 layers.convolution.Pooling2D-0 "
         "cnn.col2Im-0 image.nonMaxSuppression-0 image.NonMaxSuppressionV3-0 custom.DrawBoundingBoxes-0 "
         "transforms.BinCount-0 transforms.BinCount-1 transforms.BinCount-2 shape.ReductionShape-0 stridedSlice-4 "
-        "shape.BroadcastDynamicShape-0 custom.Roll-1 image.randomCrop-0 random.custom.RandomGamma-0 random.custom.RandomPoisson-0"
+        "shape.BroadcastDynamicShape-0 custom.Roll-1 "
+        "image.randomCrop-0 random.custom.RandomGamma-0 random.custom.RandomPoisson-0"
     )
 )
 

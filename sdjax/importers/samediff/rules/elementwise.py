@@ -8,7 +8,7 @@ import numpy as np
 from sdjax.importers.samediff.entries import member
 from sdjax.importers.samediff.reading import Reading, reads
 from sdjax.importers.samediff.table import CONDITIONS
-from sdjax.ir.dtypes import BOOL, INT64, is_float
+from sdjax.ir.dtypes import BOOL, INT64, as_dtype, is_float
 from sdjax.ir.graph import Value
 from sdjax.ops.conditions import EPSILON, Condition
 
@@ -118,7 +118,8 @@ def _choose(n: Reading) -> Any:
 @reads("distribution_bernoulli", "distribution_binomial")
 def _distribution(n: Reading) -> Any:
     """Some declare float64 whatever they give."""
-    n.dtypes[0] = {"HALF": np.dtype("f2"), "FLOAT": np.dtype("f4")}.get(str(n.node.properties.get("dataType")), n.dtype)
+    stated = str(n.node.properties.get("dataType"))
+    n.dtypes[0] = as_dtype(stated) if stated in ("HALF", "FLOAT") else n.dtype
     return n.plain(shape=n.inputs[0] if n.inputs else n.node.properties.get("shape") or ())
 
 

@@ -65,7 +65,8 @@ def _sliced(n: Writing, x: Value, axis: int, start: Any, stop: Any, step: Any) -
         return x
     if not any(isinstance(each, Value) for each in (size, start, stop)):
         picked = range(size)[start:stop:step]
-        first, last = picked.start, picked.start + len(picked) * step
+        first: Any = picked.start
+        last: Any = first + len(picked) * step
     else:
         low = 0 if step > 0 else -1
         ends = (low, n.op("add", size, low))[:: 1 if step > 0 else -1]

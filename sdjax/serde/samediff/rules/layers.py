@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from sdjax.importers.samediff.entries import encoded
 from sdjax.importers.samediff.rules.layers import LSTM_INPUTS, LSTM_PARAMETERS, LSTM_RESULTS, PEEPHOLES
 from sdjax.ir.dtypes import BOOL, FLOAT32
 from sdjax.ir.errors import UnsupportedError
@@ -178,7 +179,7 @@ def _lstm_layer(n: Writing, x: Value, weights: Value, r_weights: Value, **given:
         "lstmLayer",
         [x, weights, r_weights, *(given[name] for name in LSTM_INPUTS if given[name] is not None)],
         [n.dtype] * len(n.types),
-        ints=[list(type(each)).index(each) for each in (layout, direction, *kinds.values())],
+        ints=[encoded(each) for each in (layout, direction, *kinds.values())],
         floats=[given["cell_clip"]],
         bools=[*(given[name] is not None for name in LSTM_INPUTS), *(given[name] for name in LSTM_RESULTS)],
         properties=properties,
