@@ -66,7 +66,11 @@ def test_every_rule_is_for_an_op():
     assert RULES.keys() <= OPS.keys()
 
 
-@pytest.mark.parametrize("op", sorted({case.op for case in EXACT} - {"narrow_cast"}))  # all of its cases narrow
+# Their cases all have attributes that are refused. The corpus covers the rest of their rules.
+ALWAYS_REFUSED = {"integer_matmul", "narrow_cast", "transform_scores"}
+
+
+@pytest.mark.parametrize("op", sorted({case.op for case in EXACT} - ALWAYS_REFUSED))
 def test_some_case_of_each_op_exports_and_matches(op):
     assert any(check(case, open_sizes=False, opset=21) for case in EXACT if case.op == op)
 

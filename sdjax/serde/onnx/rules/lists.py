@@ -68,8 +68,8 @@ def list_gather(b: Idioms, array: Wire, indices: Wire) -> Wire:
         found = b("SequenceAt", array, indices.to(INT64))
         if not b.pads_lists:
             return found
-        return b.expand(found, b.part(_widest(b, array), 0, b("Size", b("Shape", found)).eq(0).to(INT64) * END, 0))
-    array = _expanded(b, array, _widest(b, array)) if b.pads_lists else array
+        return b.expand(found, b.part(widest_shape(b, array), 0, b("Size", b("Shape", found)).eq(0).to(INT64) * END, 0))
+    array = _expanded(b, array, widest_shape(b, array)) if b.pads_lists else array
     flat = b.flat(indices.to(INT64))
     (rows,) = b.loop(b.count(indices), [], lambda turn: [b("SequenceAt", array, b.take(flat, turn))])
     return (
@@ -126,7 +126,7 @@ def _expanded(b: Idioms, array: Wire, shape: Wire) -> Wire:
     return b.loop(b("SequenceLength", array), [b("SequenceEmpty", dtype=element_type(array.dtype))], step)[0]
 
 
-def _widest(b: Idioms, array: Wire) -> Wire:
+def widest_shape(b: Idioms, array: Wire) -> Wire:
     """The shape of the written elements, among which unwritten ones may be scalar zeros."""
 
     def step(position: Wire, widest: Wire) -> list[Wire]:
@@ -144,7 +144,7 @@ def list_with_shape(b: Idioms, array: Wire, element_shape: Wire | Ints) -> Wire:
 
 @rule()
 def list_stack(b: Idioms, array: Wire) -> Wire:
-    array = _expanded(b, array, _widest(b, array)) if b.pads_lists else array
+    array = _expanded(b, array, widest_shape(b, array)) if b.pads_lists else array
     return b("ConcatFromSequence", array, axis=0, new_axis=1)
 
 

@@ -10,6 +10,7 @@ from sdjax.ops.signature import Axes, Ints, Scalar
 from sdjax.serde.onnx.idioms import END, Idioms
 from sdjax.serde.onnx.registry import rule
 from sdjax.serde.onnx.rules.arithmetic import floor_mod
+from sdjax.serde.onnx.rules.lists import widest_shape
 from sdjax.serde.onnx.wires import Extent, Wire
 
 rule("identity", "stop_gradient")(lambda b, x: x)
@@ -38,6 +39,8 @@ rule("reverse")(lambda b, x, axis: b.flip(x, x.axes(None) if axis is None else a
 
 @rule()
 def shape_of(b: Idioms, x: Wire, start: int, end: int | None) -> Wire:
+    if x.is_list:  # that of its elements stacked
+        return b.part(b.vector([b("SequenceLength", x), widest_shape(b, x)]), start, END if end is None else end, 0)
     if x.shape is not None and None not in x.shape[start:end]:
         return b.constant(x.shape[start:end], INT64)
     return b.shape(x) if (start, end) == (0, None) else b.part(b.shape(x), start, END if end is None else end, 0)
