@@ -5,7 +5,7 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from sdjax.ops.hashes import fingerprint, joined_fingerprints, sip_hash
 from sdjax.ops.patterns import compiled
 from sdjax.ops.problems import Problem, shape_problem
 from sdjax.ops.registry import op
-from sdjax.ops.signature import Anything, Index, Ints, Static, Text
+from sdjax.ops.signature import Anything, Array, Index, Ints, Static, Text
 
 
 def _bytes(word: str | bytes) -> bytes:
@@ -93,7 +93,7 @@ def split_words(x: Text, separator: Text, most_splits: int = -1) -> tuple[HostAr
 
     The results are the int64 row and column of each piece, the pieces, and the int64 shape that would hold them.
     """
-    need_rank(x, 1, 1)
+    need_rank(cast(Array, x), 1, 1)
     rows = [_bytes(word).split(_bytes(separator.item()) or None, most_splits or -1) for word in x]
     places = [(row, column) for row, pieces in enumerate(rows) for column in range(len(pieces))]
     shape = np.array([len(rows), max(map(len, rows), default=0)], INT64)
@@ -118,7 +118,7 @@ def encode_characters(codes: Index, splits: Index, replacement: int = 0xFFFD) ->
 @op(host_only=True, infer=lambda **_: TensorType(STRING))
 def join_with(*inputs: Text, separator: str = "") -> HostArray:
     """The strings at each position of the tensors, which broadcast, joined by a separator."""
-    broadcastable(*inputs)
+    broadcastable(*(cast(Array, each) for each in inputs))
     arrays = np.broadcast_arrays(*inputs)
     rows = zip(*(each.flat for each in arrays), strict=True)
     return _strings((_bytes(separator).join(map(_bytes, row)) for row in rows), arrays[0].shape)
@@ -127,7 +127,7 @@ def join_with(*inputs: Text, separator: str = "") -> HostArray:
 @op(host_only=True, infer=lambda **_: TensorType(STRING))
 def reduce_join(x: Text, axis: Static[Ints], *, separator: str = "", keepdims: bool = False) -> HostArray:
     """The strings along some axes joined by a separator, those along the first of them innermost."""
-    axes = some_axes(x, axis)
+    axes = some_axes(cast(Array, x), axis)
     moved = np.moveaxis(x, axes[::-1], range(-len(axes), 0))
     shape = tuple(1 if each in axes else size for each, size in enumerate(x.shape) if keepdims or each not in axes)
     rows = moved.reshape(math.prod(shape), math.prod(x.shape[each] for each in axes))
@@ -153,7 +153,7 @@ def hash_bucket(x: Text, buckets: int, key: Ints | None = None) -> HostArray:
 def hashed_cross(inputs: Sequence[Anything], buckets: int, key: int) -> HostArray:
     """For each row of some matrices of integers or strings, the int64 bucket of every choice of one from each."""
     for x in inputs:
-        need_rank(x, 2, 2)
+        need_rank(cast(Array, x), 2, 2)
         if len(x) != len(inputs[0]):
             raise shape_problem(f"needs as many rows in {{}} as in {{}}: {len(x)} != {len(inputs[0])}", x, inputs[0])
 
