@@ -43,7 +43,6 @@ METHODS = _by_entry(
         "Means and norms of integers": "mean-3 norm2-1",
         "`entropy`, `log_entropy`, `shannon_entropy`, `log_loss`": "math.entropy-1",
         "`dot` and the distances": "math.euclideanDistance-3",
-        "`segment_mean`, `unsorted_segment_mean`, `unsorted_segment_sqrt_n`": "segmentMean-1",
         "`confusion_matrix`": "math.confusionMatrix-3",
         "`softmax_cross_entropy`": "loss.softmaxCrossEntropy-4 loss.softmaxCrossEntropy-6",
         "`loss.cosine_distance`": "loss.cosineDistance-5",
