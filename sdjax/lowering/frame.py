@@ -29,7 +29,6 @@ class Mode(NamedTuple):
     reverse: bool = False  # it may be differentiated in reverse mode, so bounded loops become scans
     counting: bool = False  # it is run for the step counts of its unbounded loops
     bounds: tuple[int, ...] = ()  # for those loops, once they are counted
-    forward: bool = False  # it may be differentiated in forward mode too
     kernels: Hashable = None  # which kernels the user has opted in to
     autocast: DType | None = None  # the dtype of products under mixed precision
     remat: bool = False  # the backward pass computes activations again
