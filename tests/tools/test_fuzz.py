@@ -1,0 +1,49 @@
+import sys
+
+import pytest
+
+import sdjax
+from tools import fuzz
+
+
+def test_a_short_run_of_every_format():
+    for format, counts in fuzz.fuzz(list(fuzz.FORMATS), 120).items():
+        assert counts["loaded"] + counts["refused"] == 120, (format, counts)
+        assert counts["refused"] > 30
+        assert counts["loaded"] > 0 or format == "native"  # or the damage would never get past the parser
+
+
+def test_a_case_can_be_made_again(tmp_path):
+    first, again, other = (fuzz.maker("onnx", seed, tmp_path) for seed in (0, 0, 1))
+    assert [first(n) for n in range(20)] == [again(n) for n in reversed(range(20))][::-1]
+    assert [first(n) for n in range(20)] != [other(n) for n in range(20)]
+
+
+FAULTY_WORKER = """
+import json, os, signal, sys
+for _, number in json.load(sys.stdin)[1]:
+    print("null", flush=True)
+    if number in (1, 3):
+        os.kill(os.getpid(), signal.SIGKILL if number == 1 else signal.SIGALRM)
+    print(json.dumps(["loaded", ""]), flush=True)
+"""
+
+
+def test_a_crash_or_a_hang_is_laid_to_its_case_and_the_rest_go_on():
+    found = fuzz.outcomes([("onnx", n) for n in range(5)], [sys.executable, "-c", FAULTY_WORKER])
+    assert [kind for _, kind, _ in found] == ["loaded", "a crash", "loaded", "a hang", "loaded"]
+
+
+@pytest.mark.parametrize(
+    ("error", "kind"),
+    [
+        (sdjax.ModelFileError("damaged"), "refused"),
+        (KeyError("x"), "KeyError at"),
+        (sdjax.ModelFileError("\x1b[2J"), "a control character"),
+    ],
+)
+def test_only_our_own_errors_pass(error, kind):
+    def load():
+        raise error
+
+    assert fuzz.attempt(load)[0].startswith(kind)

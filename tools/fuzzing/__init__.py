@@ -1,0 +1,1 @@
+"""The valid files and the mutations that tools/fuzz.py combines."""
