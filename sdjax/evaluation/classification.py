@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from sdjax.evaluation.base import Metric, State, Tally, checked_names, finite_numbers, mean_of_defined, ratio, table
+from sdjax.evaluation.plots import plot_confusion
 from sdjax.evaluation.rows import Rows, classes_of, probabilities_of, scores_of, truths_of, whole_classes
 from sdjax.ir.dtypes import HostArray
 from sdjax.ir.enums import Choice
@@ -227,6 +228,18 @@ class Evaluation(_Decisions):
     def top_n_accuracy(self) -> float:
         """How often the true class is among the `top_n` highest scores."""
         return float(ratio(self._state["in_top_n"], self.num_examples)) if self.top_n > 1 else self.accuracy()
+
+    def plot(self, *, normalize: bool = False, ax: Any = None) -> Any:
+        """Draw the confusion matrix on matplotlib's axes, by default new ones, and return them.
+
+        Args:
+            normalize: Show shares of each true class, and not counts.
+        """
+        if not self._width:
+            raise ArgumentError("there is nothing to plot: this evaluation has seen no examples.")
+        matrix = self.confusion_matrix
+        shown = matrix / np.maximum(matrix.sum(axis=1, keepdims=True), 1) if normalize else matrix
+        return plot_confusion(shown, [str(name) for name in self.labels or range(self._width)], ax)
 
     def stats(self) -> str:
         text = f"{self.num_examples} examples of {self._width} classes\n{super().stats()}"

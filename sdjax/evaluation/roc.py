@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from sdjax.evaluation.base import Metric, State, Tally, checked_names, mean_of_defined, ratio
+from sdjax.evaluation.plots import plot_roc
 from sdjax.evaluation.rows import Rows, bin_counts, classes_of, probabilities_of, scores_of, truths_of
 from sdjax.ir.dtypes import HostArray
 from sdjax.ir.errors import ShapeError, count
@@ -124,6 +125,10 @@ class ROC(_Ranking):
     def precision_recall_curve(self) -> PrecisionRecallCurve:
         return self._precision_recall_curve(0)
 
+    def plot(self, *, ax: Any = None) -> Any:
+        """Draw the ROC curve on matplotlib's axes, by default new ones, and return them."""
+        return plot_roc({f"AUC {self.calculate_auc():.3f}": self.roc_curve[1:]}, ax)
+
     def _width_of(self, rows: Rows) -> int:
         if (columns := rows.predictions.shape[1]) > 2:
             raise ShapeError(f"ROC takes one or two columns, not {columns}. Use ROCMultiClass or ROCBinary.")
@@ -154,6 +159,11 @@ class _SeveralRankings(_Ranking):
 
     def get_precision_recall_curve(self, label: Any) -> PrecisionRecallCurve:
         return self._precision_recall_curve(self._position(label))
+
+    def plot(self, *labels: Any, ax: Any = None) -> Any:
+        """Draw the ROC curves of some columns, by default all, on matplotlib's axes, and return those."""
+        columns, names = list(map(self._position, labels)) or range(self._width), self.labels or range(self._width)
+        return plot_roc({f"{names[c]} (AUC {self._auc(c):.3f})": self._roc_curve(c)[1:] for c in columns}, ax)
 
     def stats(self) -> str:
         areas = {"auroc": self._each(self._auc), "auprc": self._each(self._aucpr)}
