@@ -9,7 +9,7 @@ from typing import Any, Self
 from sdjax.api.explaining import Explaining
 from sdjax.api.namespaces import SDCNN, SDNN, SDRNN, SDBitwise, SDImage, SDLinalg, SDLoss, SDMath, SDRandom
 from sdjax.api.saving import Saving
-from sdjax.api.summary import headline, summary
+from sdjax.api.showing import Showing
 from sdjax.api.surgery import SubGraph, replace_subgraphs, subgraphs
 from sdjax.api.tensors import Name
 from sdjax.api.tuning import Tuning
@@ -24,7 +24,7 @@ from sdjax.passes.matching import OpPredicate
 from sdjax.train.config import rename_in
 
 
-class SameDiff(Saving, Tuning, Explaining):
+class SameDiff(Saving, Tuning, Showing, Explaining):
     """A graph of tensors, with its weights.
 
     Args:
@@ -138,10 +138,3 @@ class SameDiff(Saving, Tuning, Explaining):
         other = self.dup()
         replace_subgraphs(other, predicate, processor)
         return other
-
-    def summary(self) -> str:
-        """A table of the tensors, with their kinds, shapes, dtypes and the ops that compute them."""
-        return summary(self._graph, self._default_outputs())
-
-    def __repr__(self) -> str:
-        return f"<SameDiff: {headline(self._graph)}>"

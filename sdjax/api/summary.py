@@ -1,15 +1,22 @@
 """A graph as a table of text."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from sdjax.ir.errors import printable
-from sdjax.ir.graph import Graph, Node, Value, VariableType
+from sdjax.api.costs import bytes_of, flops_of, show_bytes, stand_ins
+from sdjax.ir.errors import SdjaxError, printable
+from sdjax.ir.graph import Graph, Value, VariableType
 from sdjax.ir.types import show_shape
+from sdjax.lowering.runtime import Runtime
+from sdjax.lowering.tape import Undecided
 from sdjax.ops import OPS
 from sdjax.ops.inference import type_of
+
+_STORED = (VariableType.VARIABLE, VariableType.CONSTANT)
+_NEEDS_FEEDS = "they depend on the feeds, so call summary(feeds)"
 
 
 class Text(str):
@@ -29,28 +36,58 @@ def headline(graph: Graph) -> str:
     )
 
 
-def summary(graph: Graph, outputs: Sequence[Value]) -> Text:
+def columns(rows: Iterable[Iterable[str]]) -> list[str]:
+    """The lines of a table, with control characters escaped."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def memory(graph: Graph) -> str:
+    sizes = {kind: sum(bytes_of(graph, v) for v in graph.of_kind(kind) if not v.inline) for kind in _STORED}
+    return ", ".join(f"{show_bytes(size)} of {kind}s" for kind, size in sizes.items())
+
+
+def summary(runtime: Runtime, outputs: Sequence[Value], fed: Mapping[Value, Any] | None) -> Text:
+    graph = runtime.graph
     rows = [("name", "kind", "shape", "dtype", "computed by")]
     for value in graph.values:
         if not _shown_in_place(value):
             inferred = type_of(graph, value)
-            call = "" if value.node is None else _call(graph, value.node)
-            rows.append((printable(value.name), value.kind, show_shape(inferred.shape), str(inferred.dtype), call))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    table = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
+            rows.append((value.name, value.kind, show_shape(inferred.shape), str(inferred.dtype), call(graph, value)))
     lists = {"outputs": outputs, "losses": graph.losses}
     ends = [f"{label}: {', '.join(printable(v.name) for v in values) or 'none'}" for label, values in lists.items()]
-    return Text("\n".join([f"SameDiff: {headline(graph)}", *ends, "", *table]))
+    costs = [f"memory: {memory(graph)}", f"FLOPs: {_flops(runtime, tuple(outputs), fed)}"]
+    return Text("\n".join([f"SameDiff: {headline(graph)}", *ends, *costs, "", *columns(rows)]))
+
+
+def _flops(runtime: Runtime, outputs: tuple[Value, ...], fed: Mapping[Value, Any] | None) -> str:
+    if fed is not None:
+        flops, where = flops_of(runtime, runtime.plan(outputs, fed), fed, real=True), " for these feeds"
+    else:
+        try:
+            plan = runtime.plan(outputs)
+            if (fed := stand_ins(plan)) is None:
+                return _NEEDS_FEEDS
+            flops = flops_of(runtime, plan, fed, real=False)
+        except (SdjaxError, Undecided):  # sizes of 1 do not suit every graph
+            return _NEEDS_FEEDS
+        where = ", with each open size as 1" if any(value.type.size is None for value in fed) else ""
+    loops = ", and one step of each while loop" if flops.looped else ""
+    return f"{flops.total:,} in matrix products and convolutions{where}{loops}"
 
 
 def _shown_in_place(value: Value) -> bool:
     return value.inline and value.type.size == 1
 
 
-def _call(graph: Graph, node: Node) -> str:
+def call(graph: Graph, value: Value) -> str:
+    """The op that computes a value, with its operands; empty if none does."""
+    if (node := value.node) is None:
+        return ""
     defaults = {name: param.default for name, param in OPS[node.op].params.items()} if node.op in OPS else {}
     inputs = [str(np.asarray(graph.arrays[v])) if _shown_in_place(v) else printable(v.name) for v in node.inputs]
-    attrs = [f"{key}={value}" for key, value in node.attrs.items() if not _is_default(value, defaults.get(key))]
+    attrs = [f"{key}={attr}" for key, attr in node.attrs.items() if not _is_default(attr, defaults.get(key))]
     return f"{node.op}({', '.join(inputs + attrs)})"
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
+from sdjax.api.display.markup import tensor_html
 from sdjax.api.namespaces import SDVariableOps
 from sdjax.api.subscript import read_subscript
 from sdjax.ir.dtypes import DType, HostArray
@@ -204,6 +205,9 @@ class SDVariable(SDVariableOps):
 
     def __repr__(self) -> str:
         return f"<SDVariable {self.name!r}: {self.kind} {show_shape(self.shape)} {self.dtype}>"
+
+    def _repr_html_(self) -> str:
+        return tensor_html(self._sd._graph, self._value, self.value if self._value.stored else None)
 
     def _build(self, op: Op, args: Any, kwargs: Any, name: Any) -> Any:
         return self._sd._build(op, (self, *args), kwargs, name)

@@ -1,0 +1,1 @@
+"""Graphs and tensors as HTML and SVG."""
