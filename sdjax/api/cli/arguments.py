@@ -1,0 +1,95 @@
+"""The command's arguments and its help."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import Any
+
+from sdjax.api.cli import commands
+from sdjax.ir.errors import listing
+
+_EXIT_CODES = (
+    "Exit codes: 0 success; 1 verify found a difference; 2 a wrong argument or input; 3 a model that cannot be read, "
+    "or a file that cannot be written; 4 something unsupported; 70 a fault in sdjax."
+)
+
+
+def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = _parser()
+    options, rest = parser.parse_known_args(arguments)
+    # In older Pythons, argparse does not know the inputs that come after an option.
+    if rest and (not hasattr(options, "inputs") or any(each.startswith("-") for each in rest)):
+        parser.error(f"unrecognized arguments: {listing(rest)}")
+    if rest:
+        options.inputs = [*options.inputs, *rest]
+    return options
+
+
+def _parser() -> argparse.ArgumentParser:
+    about = "Inspect, run and convert models: ONNX, TensorFlow, Java SameDiff and sdjax's own."
+    parser = argparse.ArgumentParser(prog="sdjax", description=about, epilog=_EXIT_CODES, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"sdjax {import_module('sdjax').__version__}")
+    subparsers = parser.add_subparsers(required=True, metavar="{inspect,run,convert,verify,bench}")
+
+    def add(command: Callable[[argparse.Namespace], int]) -> argparse.ArgumentParser:
+        about = command.__doc__
+        each = subparsers.add_parser(
+            command.__name__, help=about, description=about, epilog=_EXIT_CODES, allow_abbrev=False
+        )
+        each.set_defaults(command=command)
+        _add_model(each)
+        return each
+
+    inspect, run, convert, verify, bench = map(
+        add, (commands.inspect, commands.run, commands.convert, commands.verify, commands.bench)
+    )
+    for each in (run, verify, bench):
+        _add_feeds(each)
+    for each in (inspect, bench):
+        each.add_argument("--json", action="store_true", help="print one JSON object")
+    run.add_argument("-o", "--save", metavar="FILE", help="write the results to an .npz file, or one to an .npy file")
+    convert.add_argument("target", help="the file to write: .sdjax, .onnx or .fb")
+    convert.add_argument("--format", choices=("native", "onnx", "samediff"), help="whatever the target's suffix")
+    convert.add_argument("--opset", type=int, help="for ONNX")
+    verify.add_argument("--rtol", type=float, help="the relative tolerance; by default 1e-3 for float32")
+    verify.add_argument("--atol", type=float, help="the absolute tolerance; by default 1e-4 for float32")
+    bench.add_argument("--runs", type=_whole, default=20, metavar="N", help="how many runs to time (default: 20)")
+    return parser
+
+
+def _add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a model's file, or a SavedModel's folder")
+    group = parser.add_argument_group("loading")
+    group.add_argument("--output", action="append", metavar="NAME", help="load only what this tensor needs; repeatable")
+    group.add_argument("--signature", metavar="KEY", help="of a SavedModel")
+    _add_pairs(group, "--limit", "NAME=N", _whole, "raise a limit on loading, such as max_nodes=2000000")
+
+
+def _add_feeds(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("inputs", nargs="*", metavar="INPUT", help="FILE.npz, NAME=FILE.npy, or FILE.npy for one input")
+    parser.add_argument("--device", help="such as cpu or gpu:1")
+    group = parser.add_argument_group("random inputs")
+    group.add_argument("--random", action="store_true", help="make up the inputs that no file gives")
+    group.add_argument("--seed", type=_whole, default=0, metavar="N", help="for --random (default: 0)")
+    _add_pairs(group, "--size", "AXIS=N", _whole, "the size of the open axes of this name; others are 1")
+    _add_pairs(group, "--shape", "NAME=N,N,...", _shape, "the whole shape of an input")
+
+
+def _add_pairs(group: Any, flag: str, form: str, read: Callable[[str], Any], about: str) -> None:
+    def pair(text: str) -> tuple[str, Any]:
+        name, equals, value = text.rpartition("=")
+        if not equals:
+            raise argparse.ArgumentTypeError(f"expected {form}, not {text!r}")
+        return name, read(value)
+
+    group.add_argument(flag, type=pair, action="append", default=[], metavar=form, help=f"{about}; repeatable")
+
+
+def _whole(text: str) -> int:
+    if not text.strip().isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a whole number, not {text!r}")
+    return int(text)
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    return tuple(_whole(size) for size in text.split(",") if size)

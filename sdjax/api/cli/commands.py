@@ -1,0 +1,107 @@
+"""What each subcommand does. A function's name is the command's, and its docstring is the help."""
+
+import json
+import os
+import statistics
+import time
+from argparse import Namespace
+from dataclasses import fields
+from typing import Any
+
+from sdjax.api import verify as verifying
+from sdjax.api.cli.arrays import flattened, preview, read_feeds, require_array_file, write_arrays
+from sdjax.api.cli.describing import as_text, describe, describe_refused
+from sdjax.api.cli.terminal import Exit, say
+from sdjax.api.loading import load
+from sdjax.api.native_loading import is_native
+from sdjax.api.samediff import SameDiff
+from sdjax.importers.limits import Limits
+from sdjax.ir.errors import ArgumentError, UnsupportedError, count, listing
+from sdjax.lowering.options import default_device
+
+
+def inspect(options: Namespace) -> Exit:
+    """List a model's inputs, outputs, weights and ops, and all in it that is unsupported."""
+    try:
+        found = describe(_load(options))
+    except UnsupportedError as error:
+        found = describe_refused(options.model, error)
+    say(json.dumps(found, indent=2) if options.json else as_text(found))
+    return Exit.UNSUPPORTED if found["unsupported"] else Exit.OK
+
+
+def run(options: Namespace) -> Exit:
+    """Run a model on arrays from files, or on random ones."""
+    if options.save is not None:
+        require_array_file(options.save)
+    sd = _load(options)
+    results = dict(flattened(sd.output(read_feeds(sd, options))))
+    if options.save is not None:
+        write_arrays(results, options.save)
+    for name, array in results.items():
+        say(preview(name, array, elements=options.save is None))
+    return Exit.OK
+
+
+def convert(options: Namespace) -> Exit:
+    """Write a model in another format: sdjax's own, ONNX or Java SameDiff."""
+    if options.format is None and not options.target.lower().endswith((".sdjax", ".onnx", ".fb")):
+        raise ArgumentError(f"{options.target!r} must end in .sdjax, .onnx or .fb, unless --format is given.")
+    chosen = {} if options.opset is None else {"opset": options.opset}
+    _load(options).save(options.target, format=options.format, **chosen)
+    return Exit.OK
+
+
+def verify(options: Namespace) -> Exit:
+    """Compare every tensor of an ONNX model with ONNX Runtime's."""
+    sd = _load(options)
+    if not _is_onnx(sd, options.model):
+        raise UnsupportedError(f"verify takes ONNX models, and {options.model!r} is of another format.")
+    feeds = read_feeds(sd, options)
+    del sd  # or the weights would be in memory once more
+    found = verifying.verify(options.model, feeds, rtol=options.rtol, atol=options.atol, **_loading(options))
+    say(repr(found))
+    return Exit.OK if found else Exit.DIFFERENT
+
+
+def bench(options: Namespace) -> Exit:
+    """Time a model: loading it, its first run, which compiles, and later runs."""
+    runs = count(options.runs, "--runs")
+    loading, sd = _timed(_load, options)
+    feeds = read_feeds(sd, options)
+    first, *later = (_timed(sd.output, feeds)[0] for _ in range(1 + runs))
+    times = {"load": loading, "first_run": first, "median": statistics.median(later)}
+    times |= {"fastest": min(later), "slowest": max(later)}
+    device, shapes = str(sd.device or default_device()), {name: array.shape for name, array in feeds.items()}
+    if options.json:
+        figures = {f"{name}_ms": millis for name, millis in times.items()}
+        say(json.dumps({"device": device, "inputs": shapes, "runs": runs, **figures}, indent=2))
+    else:
+        say(f"{runs:,} runs on {device}" + "".join(f", {name!r} {shape}" for name, shape in shapes.items()))
+        say("\n".join(f"{name.replace('_', ' '):<10}{millis:12,.3f} ms" for name, millis in times.items()))
+    return Exit.OK
+
+
+def _load(options: Namespace) -> SameDiff:
+    return load(options.model, signature=options.signature, **_loading(options))
+
+
+def _loading(options: Namespace) -> dict[str, Any]:
+    known, limits = [field.name for field in fields(Limits) if field.name.startswith("max_")], dict(options.limit)
+    if unknown := limits.keys() - known:
+        raise ArgumentError(f"there is no limit {min(unknown)!r}. There are {listing(known)}.")
+    return {"outputs": options.output, "limits": Limits(**limits), "device": getattr(options, "device", None)}
+
+
+def _is_onnx(sd: SameDiff, path: str) -> bool:
+    """A native file keeps the attachment of the ONNX model that it was made from."""
+    if "onnx" not in sd._graph.attachments:
+        return False
+    with open(os.path.expanduser(path), "rb") as file:
+        return not is_native(file.read(8))
+
+
+def _timed(function: Any, *arguments: Any) -> tuple[float, Any]:
+    start = time.perf_counter()
+    result = function(*arguments)
+    return 1e3 * (time.perf_counter() - start), result
