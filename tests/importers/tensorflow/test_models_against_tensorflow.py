@@ -69,7 +69,7 @@ def images(L, x):
 def volumes(L, x):
     return [
         L.MaxPooling3D(2, padding="same")(L.BatchNormalization()(L.Conv3D(2, 2)(x))),
-        L.AveragePooling3D()(L.Conv3DTranspose(2, 2, strides=2)(x)),
+        L.AveragePooling3D(2)(L.Conv3DTranspose(2, 2, strides=2)(x)),
         L.ConvLSTM2D(2, 2, padding="same", return_sequences=True)(x),
         L.UpSampling3D()(x),
     ]
@@ -126,7 +126,9 @@ LAYERS = {
 def export(model, folder, library=keras):
     """Save a model whose every weight is random, as those of a trained one are."""
     for seed, weight in enumerate(model.weights):
-        if "float" in str(weight.dtype) and not any(word in weight.name for word in ("kernel", "count", "idf")):
+        if "float" in str(getattr(weight, "dtype", "")) and not any(
+            word in weight.name for word in ("kernel", "count", "idf")
+        ):
             noise = 0.1 * normal(*weight.shape, seed=seed)
             weight.assign(weight.numpy() + (np.abs(noise) if "variance" in weight.name else noise))
     model.export(str(folder), verbose=False) if library is keras else model.save(str(folder))
