@@ -61,9 +61,14 @@ def images(L, x):
         L.LayerNormalization([1, 2, 3])(L.Resizing(5, 4, crop_to_aspect_ratio=True)(x)),
         L.CenterCrop(3, 3)(L.Rescaling(0.5, 1)(L.Normalization(mean=normal(4), variance=normal(4) ** 2)(x))),
         *(L.UpSampling2D(2, interpolation=how)(x) for how in ("nearest", "bilinear", "bicubic", "lanczos3")),
-        L.GlobalMaxPooling2D()(L.AveragePooling2D(3, 2, "same")(L.RandomFlip()(L.RandomRotation(0.1)(x)))),
+        L.GlobalMaxPooling2D()(L.AveragePooling2D(3, 2, "same")(x)),
         L.ReLU(2.0, 0.1, 0.3)(L.Dropout(0.5)(L.GaussianNoise(1.0)(L.Permute((2, 1, 3))(x)))),
     ]
+
+
+def augmentations(L, x):
+    """Keras 3 exports these switched on, with their seeds as variables."""
+    return [L.RandomFlip()(L.RandomRotation(0.1)(x))]
 
 
 def volumes(L, x):
@@ -116,6 +121,7 @@ LAYERS = {
     recurrent: ((None, 4), padded(2, 5, 4), padded(3, 3, 4)),
     sequences: ((None, 4), padded(2, 5, 4), padded(1, 7, 4)),
     images: ((7, 6, 4), normal(2, 7, 6, 4)),
+    augmentations: ((7, 6, 4), normal(2, 7, 6, 4), normal(3, 7, 6, 4)),
     volumes: ((3, 4, 4, 2), normal(2, 3, 4, 4, 2)),
     tokens: ((4,), whole(3, 4, high=6, dtype=np.int64), whole(1, 4, high=6, dtype=np.int64)),
     sentences: ((1,), SENTENCES[:, None], SENTENCES[2:, None]),
@@ -141,7 +147,8 @@ def test_layers(layers, library, tmp_path):
     library.utils.set_random_seed(0)
     x = library.Input(shape, name="x", dtype="string" if arrays[0].dtype == object else arrays[0].dtype.name)
     export(library.Model(x, layers(library.layers, x)), tmp_path, library)
-    compare_saved(tmp_path, *({"x": array} for array in arrays))
+    # TensorFlow's gradient of a warp is the inverse warp, which is only near the true one.
+    compare_saved(tmp_path, *({"x": array} for array in arrays), gradient=layers is not augmentations)
 
 
 def application(name, folder):
