@@ -131,10 +131,8 @@ LAYERS = {
 
 def export(model, folder, library=keras):
     """Save a model whose every weight is random, as those of a trained one are."""
-    for seed, weight in enumerate(model.weights):
-        if "float" in str(getattr(weight, "dtype", "")) and not any(
-            word in weight.name for word in ("kernel", "count", "idf")
-        ):
+    for seed, weight in enumerate([] if model.inputs[0].dtype == "string" else model.weights):
+        if "float" in str(weight.dtype) and not any(word in weight.name for word in ("kernel", "count", "idf")):
             noise = 0.1 * normal(*weight.shape, seed=seed)
             weight.assign(weight.numpy() + (np.abs(noise) if "variance" in weight.name else noise))
     model.export(str(folder), verbose=False) if library is keras else model.save(str(folder))

@@ -56,7 +56,12 @@ def _updated(b: NodeBuilder, target: Any, compute: Callable[..., Value], *inputs
     return [target if isinstance(target, Variable) else value]
 
 
-@rule("Assign AssignVariableOp", handles=True)
+@rule("Assign", handles=True)
+def assign_reference(b: NodeBuilder, target: Any, value: Any, *, validate_shape: bool = True) -> Sequence[Any]:
+    return assign(b, target, value)
+
+
+@rule("AssignVariableOp", handles=True)
 def assign(
     b: NodeBuilder, target: Any, value: Any, *, dtype: object = None, validate_shape: bool = False
 ) -> Sequence[Any]:
