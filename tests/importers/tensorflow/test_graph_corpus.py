@@ -40,7 +40,7 @@ def former_variables(data):
     return [name for node in nodes if node.name.endswith("/read") and (name := node.input[0]) in constants]
 
 
-@pytest.mark.parametrize("case", parameters())
+@pytest.mark.parametrize("case", list(parameters()))
 def test_graph(case):
     data, arrays = archive(GRAPHS).read(f"{case['name']}/graph.pb"), arrays_of(GRAPHS, case)
     sd = sdjax.import_tensorflow(data)
