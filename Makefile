@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-full test-install test-models test-tensorflow test-java gpu lint format generate bench
+.PHONY: demo test test-full test-install test-models test-tensorflow test-java gpu fuzz lint format generate bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -33,6 +33,9 @@ test-java: $(VENV)/.test
 
 gpu: $(VENV)/.test
 	$(BIN)/python -m benchmarks.accelerator $(ARGS)
+
+fuzz: $(VENV)/.test
+	$(BIN)/python -m tools.fuzz $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

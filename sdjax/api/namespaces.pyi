@@ -580,7 +580,7 @@ class SDMath(Namespace):
     def set_diag(self, x: Operand, diagonal: Operand, *, name: str | None = ...) -> SDVariable:
         """The matrices x [..., m, n] with their main diagonals replaced by `diagonal` [..., min(m, n)]."""
     def shannon_entropy(self, x: Operand, axis: int | Sequence[int] | None | SDVariable | Sequence[Any] = ..., *, keepdims: bool = ..., name: str | None = ...) -> SDVariable:
-        """-sum(x^2 ln x^2), as in wavelet analysis. The entropy of probabilities in bits is `entropy(x, base=2)`."""
+        """-sum(x log2 x): the `entropy` of probabilities in bits."""
     def sign(self, x: Operand, *, name: str | None = ...) -> SDVariable:
         """-1, 0 or 1, by the sign of x."""
     def sin(self, x: Operand, *, name: str | None = ...) -> SDVariable:
