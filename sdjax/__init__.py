@@ -3,6 +3,7 @@
 from sdjax import evaluation, importers, listeners, train
 from sdjax.api.activation import Activation
 from sdjax.api.custom import CustomOp, custom_op
+from sdjax.api.display.drawing import Drawing
 from sdjax.api.executioner import ExecutorConfiguration, GraphExecutioner, OutputMode, ProfilingMode
 from sdjax.api.explaining import Explanation
 from sdjax.api.loading import load
@@ -44,6 +45,7 @@ from sdjax.ir.errors import (
 )
 from sdjax.ir.graph import VariableType
 from sdjax.kernels.custom import pallas_kernel
+from sdjax.lowering.compiling import Program
 from sdjax.lowering.explain import ExplainedNode
 from sdjax.ops.conditions import Condition, Conditions
 from sdjax.ops.families.image_resizing import ImageResizeMethod
@@ -67,6 +69,7 @@ __all__ = [
     "DTypeError",
     "DataFormat",
     "DataSet",
+    "Drawing",
     "ExecutorConfiguration",
     "ExplainedNode",
     "Explanation",
@@ -92,6 +95,7 @@ __all__ = [
     "PaddingMode",
     "PartitionMode",
     "ProfilingMode",
+    "Program",
     "RecompileWarning",
     "RnnDataFormat",
     "SDIndex",

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from sdjax.ir.dtypes import STRING
 from sdjax.ir.graph import Graph, Value
@@ -72,7 +71,7 @@ def _count(jaxpr: Any) -> Flops:
             total += 2 * equation.outvars[0].aval.size * kernel.size // channels // math.prod(params["lhs_dilation"])
         else:
             found = (each for param in params.values() for each in (param if isinstance(param, tuple) else (param,)))
-            inner = [_count(getattr(each, "jaxpr", each)) for each in found if isinstance(each, Jaxpr | ClosedJaxpr)]
+            inner = [_count(each) for each in found if hasattr(each, "eqns")]
             totals = [each.total for each in inner]
             total += max(totals) if name == "cond" else sum(totals) * (params["length"] if name == "scan" else 1)
             looped |= any(each.looped for each in inner) or (name == "while" and any(totals))

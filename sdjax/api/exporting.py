@@ -46,7 +46,7 @@ def _spec(value: Value, given: Any, scope: jax.export.SymbolicScope) -> jax.Shap
     try:
         sizes = (declared or ()) if given is None else given
         text = sizes if isinstance(sizes, str) else ",".join(_size(value, *each) for each in enumerate(sizes))
-        shape = jax.export.symbolic_shape(text, scope=scope)
+        shape: Any = jax.export.symbolic_shape(text, scope=scope)
     except (TypeError, ValueError):
         raise ArgumentError(f"{given!r} is no shape for {value.name!r}. Write (8, 4) or ('batch', 4).") from None
     if not value.type.admits(shape):

@@ -14,6 +14,7 @@ from sdjax.importers.samediff.sniffing import is_samediff
 from sdjax.importers.source import folder_of, read_source, require_model
 from sdjax.importers.tensorflow.sniffing import is_tensorflow
 from sdjax.ir.errors import ArgumentError
+from sdjax.lowering.waiting import waiting
 
 
 def load(
@@ -35,7 +36,8 @@ def load(
     if reader in (import_onnx, import_tensorflow):
         options.pop("load_updater_state", None)  # they have none
     options |= {} if signature is None else {"signature": signature}
-    return call_with(reader, what, *arguments, outputs=outputs, **options)
+    with waiting("loading"):
+        return call_with(reader, what, *arguments, outputs=outputs, **options)
 
 
 def _reader_for(path: Any) -> tuple[Any, ...]:

@@ -161,6 +161,7 @@ class HistoryListener(BaseEvaluationListener):
         self._curve: LossCurve | None = None
         self._validation_means: list[dict[str, float]] = []
         self._validation_times: list[float] = []
+        self._validated_after: list[int] = []
         self._tally, self._began, self._millis = Tally(), time.perf_counter(), 0.0
 
     def iteration_done(self, sd: Model, at: At, batch: Batch, loss: Loss) -> None:
@@ -176,6 +177,7 @@ class HistoryListener(BaseEvaluationListener):
     def validation_done_evaluations(self, sd: Model, at: At, millis: float, evaluations: EvaluationRecord) -> None:
         self._validation_means.append(self._tally.means())
         self._validation_times.append(millis)
+        self._validated_after.append(0 if self._curve is None else len(self._curve.loss_values))
         self._tally, self._millis = Tally(), self._millis + millis
         self.validation_evaluations += [evaluations] if self._wanted.validation else []
 
@@ -190,4 +192,5 @@ class HistoryListener(BaseEvaluationListener):
             [*self._validation_times],
             [*self.training_evaluations],
             [*self.validation_evaluations],
+            [*self._validated_after],
         )

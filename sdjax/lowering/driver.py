@@ -9,11 +9,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax
-
 from sdjax.ir.graph import Value
 from sdjax.lowering.cache import BoundedCache
 from sdjax.lowering.checks import verify
+from sdjax.lowering.compiling import Jitted
 from sdjax.lowering.frame import Frame
 from sdjax.lowering.plan import KEY, Plan, Step, all_steps
 from sdjax.lowering.tape import Undecided, fingerprint, signature
@@ -106,7 +105,7 @@ class Driver:
                 )
                 return results, inner.effects
 
-            return jax.jit(run), folded
+            return Jitted(run), folded
 
         key = (segment, *((v, fingerprint(x)) for v, x in host.items()), *given, *map(signature, arrays))
         with self._lock:

@@ -16,6 +16,7 @@ from sdjax.ir.errors import DTypeError, FeedError
 from sdjax.ir.graph import Graph, Value, VariableType
 from sdjax.lowering.cache import BoundedCache, Executables, signature_of
 from sdjax.lowering.checks import verify
+from sdjax.lowering.compiling import Jitted
 from sdjax.lowering.driver import Driver
 from sdjax.lowering.effects import Effects
 from sdjax.lowering.evaluate import evaluate
@@ -220,7 +221,7 @@ class Runtime:
     ) -> Any:
         """Jit what `make` returns, unless that was done before, and call it as `program` is called."""
         with self.lock, self.scope(plan):
-            jitted = self.executables.find(plan, purpose, *inputs, lambda: jax.jit(make()))
+            jitted = self.executables.find(plan, purpose, *inputs, lambda: Jitted(make()))
             results, effects = jitted(self.weights(plan.weights), self.feeds(plan, inputs.feeds), *more)
             if effects.updates and commit:
                 self.commit(effects, inputs.feeds)

@@ -85,6 +85,7 @@ class Fit:
             validation_times,
             evaluations.training_evaluations,
             evaluations.validation_evaluations,
+            [1 + n * frequency for n in range(len(validation_means))],
         )
 
     def _train(self, data: Source, audience: Audience) -> Progress:

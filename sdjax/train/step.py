@@ -11,6 +11,7 @@ import numpy as np
 
 from sdjax.ir.graph import Value
 from sdjax.lowering.checks import Check, float_dtype
+from sdjax.lowering.compiling import Jitted
 from sdjax.lowering.plan import Plan
 from sdjax.train.health import is_finite
 from sdjax.train.recipe import Clock, Tree, applied
@@ -69,7 +70,7 @@ class Stepper:
             )
             return *new, reported, rest, healthy if guarded else None
 
-        compiled = self.jit(step, (*arguments[:2], None, None, None), (0, 1)).lower(*arguments).compile()
+        compiled = self.jit(step, (*arguments[:2], None, None, None), (0, 1)).compile(*arguments)
         if any(leaf.dtype.itemsize > 4 for leaf in jax.tree.leaves(arguments)):
             return Step(functools.partial(_call_in_64_bits, compiled), feed_checks)
         return Step(compiled, feed_checks)  # with no argument that JAX might narrow, the call needs no scope
@@ -77,9 +78,9 @@ class Stepper:
     def jit(self, function: Callable[..., Any], like: Sequence[Arrays | None], donate: tuple[int, ...]) -> Any:
         """Jit a function whose results lie on the mesh as those of `like` do. For None, every device gets a copy."""
         if (layout := self._layout) is None:
-            return jax.jit(function, donate_argnums=donate)
+            return Jitted(function, donate_argnums=donate)
         shardings = tuple(layout.sharding(None) if each is None else [x.sharding for x in each] for each in like)
-        return jax.jit(function, donate_argnums=donate, out_shardings=shardings)
+        return Jitted(function, donate_argnums=donate, out_shardings=shardings)
 
     def propose(
         self, weights: Arrays, buffers: Arrays, frozen: Arrays, feeds: Arrays, clock: Any, values: Any, grads: Tree

@@ -10,7 +10,7 @@ def test_a_short_run_of_every_format():
     for format, counts in fuzz.fuzz(list(fuzz.FORMATS), 120).items():
         assert counts["loaded"] + counts["refused"] == 120, (format, counts)
         assert counts["refused"] > 30
-        assert counts["loaded"] > 0 or format == "native"  # or the damage would never get past the parser
+        assert (counts["loaded"] == 0) == (format == "native")  # only checksums can stop all damage
 
 
 def test_a_case_can_be_made_again(tmp_path):

@@ -42,7 +42,7 @@ def in_bytes(data: bytes, random: Random) -> bytes:
             ]
         )
         edited[start : start + removed] = added
-    return bytes(edited)
+    return in_bytes(data, random) if edited == data else bytes(edited)
 
 
 def _other(value: Any, peers: list[Any], random: Random) -> Any:
