@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, cast
 
 from sdjax.api.editing import Editing
-from sdjax.api.summary import Text
+from sdjax.api.summary import Text, columns
 from sdjax.api.tensors import flatten_names
-from sdjax.ir.errors import ArgumentError, did_you_mean, listing, printable
+from sdjax.ir.errors import ArgumentError, did_you_mean, listing
 from sdjax.kernels.custom import read_platforms
 from sdjax.lowering.explain import ExplainedNode, explain, platform_of
 from sdjax.ops.choosing import KERNELS, Setting
@@ -90,9 +90,6 @@ def _kernel_name(given: Any) -> str:
 def _table(nodes: Mapping[str, ExplainedNode], platform: str) -> str:
     kernels = sum(node.implementation == "kernel" for node in nodes.values())
     note = ", which a CPU interprets" if kernels and platform == "cpu" else ""
-    rows: list[Iterable[str]] = [("name", "op", "runs as", "why")]
-    rows += [map(printable, (name, node.op, node.implementation, node.reason)) for name, node in nodes.items()]
-    cells = [tuple(row) for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    rows = [("name", "op", "runs as", "why")]
+    lines = columns(rows + [(name, node.op, node.implementation, node.reason) for name, node in nodes.items()])
     return "\n".join([f"On {platform}: {len(nodes):,} ops, {kernels:,} of them as Pallas kernels{note}", "", *lines])

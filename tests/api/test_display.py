@@ -1,6 +1,5 @@
 import io
 import itertools
-import subprocess
 import sys
 import time
 from html.parser import HTMLParser
@@ -192,8 +191,3 @@ def test_a_long_wait_shows_once_and_only_to_a_person(monkeypatch, stream, settin
             time.sleep(0 if errors.getvalue() else 0.01)
     text = errors.getvalue()
     assert ("sdjax: slow" in text, text.endswith("\r\x1b[K"), "quick" in text or "inner" in text) == (shown, shown, 0)
-
-
-def test_importing_loads_no_plotting_and_no_onnx():
-    code = "import sys, sdjax; assert not {'matplotlib', 'pandas', 'onnx', 'tqdm'} & sys.modules.keys()"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -1,8 +1,8 @@
 import json
-import subprocess
 import tomllib
 from pathlib import Path
 from pkgutil import resolve_name
+from subprocess import PIPE
 
 import numpy as np
 import onnx.parser
@@ -193,12 +193,16 @@ def test_our_own_fault_is_told_from_a_difference(command, monkeypatch):
     assert code == 70 and "Traceback" in errors
 
 
-def test_python_dash_m_in_a_terminal_that_knows_only_ascii(tmp_path):
+def test_python_dash_m_suits_an_ascii_terminal_and_imports_no_plotting_or_onnx(tmp_path):
     sd = sdjax.SameDiff()
     sd.placeholder("名", (1,)).neg()
     sd.save(path := tmp_path / "m.sdjax")
-    process = program("sdjax", "inspect", path, environment={"PYTHONIOENCODING": "ascii"}, stdout=subprocess.PIPE)
-    assert (rb"\u540d" in process.communicate()[0], process.returncode) == (True, 0)
+    environment = {"PYTHONIOENCODING": "ascii", "PYTHONPROFILEIMPORTTIME": "1"}
+    process = program("sdjax", "inspect", path, environment=environment, stdout=PIPE, stderr=PIPE, text=True)
+    text, imports = process.communicate()
+    assert process.returncode == 0 and r"\u540d" in text
+    imported = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
+    assert "jax" in imported and not {"matplotlib", "pandas", "onnx", "tqdm"} & imported
 
 
 def test_the_script_is_declared():

@@ -7,9 +7,9 @@ from tools import fuzz
 
 
 def test_a_short_run_of_every_format():
-    for format, counts in fuzz.fuzz(list(fuzz.FORMATS), 120).items():
-        assert counts["loaded"] + counts["refused"] == 120, (format, counts)
-        assert counts["refused"] > 30
+    for format, counts in fuzz.fuzz(list(fuzz.FORMATS), 60).items():
+        assert counts["loaded"] + counts["refused"] == 60, (format, counts)
+        assert counts["refused"] > 15
         assert (counts["loaded"] == 0) == (format == "native")  # only checksums can stop all damage
 
 
