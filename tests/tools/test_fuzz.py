@@ -1,5 +1,6 @@
 import sys
 
+import onnx.parser
 import pytest
 
 import sdjax
@@ -17,6 +18,15 @@ def test_a_case_can_be_made_again(tmp_path):
     first, again, other = (fuzz.maker("onnx", seed, tmp_path) for seed in (0, 0, 1))
     assert [first(n) for n in range(20)] == [again(n) for n in reversed(range(20))][::-1]
     assert [first(n) for n in range(20)] != [other(n) for n in range(20)]
+
+
+def test_a_split_into_very_many_parts_is_refused_at_once():
+    model = onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["": 18]> g (float[4] x) => (float[2] a) '
+        "{ a, b = Split<num_outputs = 200000000>(x) }"
+    )
+    with pytest.raises(sdjax.ModelFileError, match="max_nodes"):
+        sdjax.load(model)
 
 
 FAULTY_WORKER = """

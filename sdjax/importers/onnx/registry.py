@@ -75,6 +75,11 @@ class NodeBuilder:
     def several(self, op: str, /, *args: Any, **kwargs: Any) -> Sequence[Value]:
         return self.builder.node(OPS[op], args, kwargs, self.origin).outputs
 
+    def parts(self, count: int, op: str, /, *args: Any, **kwargs: Any) -> Sequence[Value]:
+        """The results of an op whose number an attribute states. Each counts as a node."""
+        self._budget.add_nodes(max(count, 0))
+        return self.several(op, *args, **kwargs)
+
     def constant(self, array: HostArray) -> Value:
         name = self.builder.name(None, "constant")
         return self.builder.stored(name, VariableType.CONSTANT, array, self.origin, inline=array.size == 1)

@@ -67,7 +67,7 @@ def split_2(b: NodeBuilder, x: Value, *, axis: int = 0, split: Sequence[int] | N
 def split(
     b: NodeBuilder, x: Value, sizes: Value | None = None, *, axis: int = 0, num_outputs: int = 0
 ) -> Sequence[Value]:
-    return b.several("split", x, num_outputs or b.result_count, axis, sizes=sizes, ragged=bool(num_outputs))
+    return b.parts(num_outputs, "split", x, num_outputs or b.result_count, axis, sizes=sizes, ragged=bool(num_outputs))
 
 
 @rule("Expand", 8)
