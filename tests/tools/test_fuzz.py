@@ -4,6 +4,7 @@ import onnx.parser
 import pytest
 
 import sdjax
+from tests.importers.tensorflow.making import graph, node
 from tools import fuzz
 
 
@@ -27,6 +28,11 @@ def test_a_split_into_very_many_parts_is_refused_at_once():
     )
     with pytest.raises(sdjax.ModelFileError, match="max_nodes"):
         sdjax.load(model)
+
+
+def test_the_op_of_a_nameless_node_cannot_drive_a_terminal():
+    with pytest.raises(sdjax.ModelFileError, match=r"a \\x1b\[2J node with no name"):
+        sdjax.import_tensorflow(graph(node("", "\x1b[2J")))
 
 
 FAULTY_WORKER = """

@@ -9,7 +9,7 @@ from sdjax.importers.dataflow import Block, FlowNode, Ref, structure
 from sdjax.importers.dataflow.nodes import Kind, by_name
 from sdjax.importers.limits import Budget
 from sdjax.importers.tensorflow.registry import RULES
-from sdjax.ir.errors import ModelFileError
+from sdjax.ir.errors import ModelFileError, printable
 from sdjax.ir.origin import ForeignNode
 
 _KINDS: dict[str, Kind] = {
@@ -128,7 +128,7 @@ def _tensor_count(proto: Any, arg: Any) -> int:
 
 def _node(proto: Any, resolve: Any, index: int = -1) -> FlowNode:
     if not proto.name:
-        raise ModelFileError(f"the model has a {proto.op} node with no name.")
+        raise ModelFileError(f"the model has a {printable(proto.op)} node with no name.")
     return FlowNode(
         proto.name,
         _KINDS.get(proto.op.removeprefix("Ref"), "op"),
