@@ -13,7 +13,7 @@ from sdjax.api.tensorflow_loading import import_tensorflow
 from sdjax.importers.samediff.sniffing import is_samediff
 from sdjax.importers.source import folder_of, read_source, require_model
 from sdjax.importers.tensorflow.sniffing import is_tensorflow
-from sdjax.ir.errors import ArgumentError
+from sdjax.ir.errors import ArgumentError, ModelFileError
 from sdjax.lowering.waiting import waiting
 
 
@@ -36,8 +36,11 @@ def load(
     if reader in (import_onnx, import_tensorflow):
         options.pop("load_updater_state", None)  # they have none
     options |= {} if signature is None else {"signature": signature}
-    with waiting("loading"):
-        return call_with(reader, what, *arguments, outputs=outputs, **options)
+    try:
+        with waiting("loading"):
+            return call_with(reader, what, *arguments, outputs=outputs, **options)
+    except MemoryError as error:  # a damaged size can be within the limits and beyond this machine
+        raise ModelFileError(f"this is {what} that needs more memory than there is, or is damaged. {error}") from None
 
 
 def _reader_for(path: Any) -> tuple[Any, ...]:

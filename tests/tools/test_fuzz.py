@@ -4,7 +4,7 @@ import onnx.parser
 import pytest
 
 import sdjax
-from tests.importers.tensorflow.making import graph, node
+from tests.importers.tensorflow.making import const, graph, node
 from tools import fuzz
 
 
@@ -33,6 +33,15 @@ def test_a_split_into_very_many_parts_is_refused_at_once():
 def test_the_op_of_a_nameless_node_cannot_drive_a_terminal():
     with pytest.raises(sdjax.ModelFileError, match=r"a \\x1b\[2J node with no name"):
         sdjax.import_tensorflow(graph(node("", "\x1b[2J")))
+
+
+def test_a_constant_that_no_memory_holds_is_our_error():
+    model = graph(const("c", [1.0]), node("y", "Neg", "c"))
+    tensor = model.node[0].attr["value"].tensor
+    tensor.tensor_content, tensor.tensor_shape.dim[0].size = b"", 2**58
+    tensor.float_val.append(1.0)
+    with pytest.raises(sdjax.ModelFileError, match="more memory than there is"):
+        sdjax.load(model.SerializeToString(), limits=sdjax.Limits(max_expansion=2**62))
 
 
 FAULTY_WORKER = """
