@@ -67,7 +67,7 @@ def main():
         sd = build(sizes)
         contestants = {
             "sdjax": lambda sd=sd, batches=batches: fit(sd, batches),
-            "check_finite=False": functools.partial(fit, sd.dup(), batches, check_finite=False),
+            "with check_finite": functools.partial(fit, sd.dup(), batches, check_finite=True),
             "hand-written optax": functools.partial(ByHand(sd.as_function()[1]).epoch, batches),
         }
         *ours, theirs = (run() for run in contestants.values())

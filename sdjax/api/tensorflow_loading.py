@@ -73,7 +73,7 @@ def _names(given: Any, argument: str) -> list[str] | None:
     items = (
         given if isinstance(given, Iterable) and not isinstance(given, str) and not hasattr(given, "name") else [given]
     )
-    names = [getattr(item, "name", item) for item in items]
+    names: list[Any] = [getattr(item, "name", item) for item in items]
     if not all(isinstance(name, str) for name in names):
         raise ArgumentError(f"{argument}= takes a name or a list of names, not {given!r}.")
     return names

@@ -17,6 +17,8 @@ from sdjax.ops.registry import OPS, Op
 from sdjax.ops.signature import REQUIRED, Param
 from sdjax.ops.text import takes_text
 
+MAX_RESULTS = 250_000  # a count from a damaged file must not keep the builder busy for hours
+
 
 class Builder:
     """Names new values, and turns the arguments of a call into a node. It checks no shapes."""
@@ -94,6 +96,8 @@ class Builder:
         count = op.results if isinstance(op.results, int) else op.results(attrs | self._types(op, inputs, params))
         if count < 1:
             _refuse(op, "cannot tell how many results it has, or has none", origin)
+        if count > MAX_RESULTS:
+            _refuse(op, f"would have {count:,} results, and an op has at most {MAX_RESULTS:,}", origin)
         if op.measured in attrs and attrs[op.measured] is None:
             inputs += self.add(op.name, inputs, params, attrs | {op.measured: MEASURE}, origin, stem="sizes").outputs
             params, attrs = [*params, op.measured], attrs | {op.measured: MEASURED}

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from sdjax.ir.errors import NonFiniteError
 from sdjax.ir.graph import Value
@@ -19,13 +18,6 @@ from sdjax.lowering.plan import Plan
 from sdjax.lowering.runtime import Inputs, Runtime
 from sdjax.lowering.stepwise import Stepwise
 from sdjax.train.hyperparameters import working_dtype
-
-_COPING = (optax.ApplyIfFiniteState, optax.ZeroNansState)
-
-
-def copes(state: Any) -> bool:
-    """Whether an updater with this state deals with gradients that are not finite by itself."""
-    return any(isinstance(x, _COPING) for x in jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, _COPING)))
 
 
 @jax.jit

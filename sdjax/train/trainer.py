@@ -21,7 +21,7 @@ from sdjax.lowering.sharding import to_host
 from sdjax.lowering.stepwise import Stepwise
 from sdjax.ops.context import offender
 from sdjax.train.config import TrainingConfig
-from sdjax.train.health import Replay, copes, is_finite
+from sdjax.train.health import Replay, is_finite
 from sdjax.train.interrupts import InterruptGuard
 from sdjax.train.progress import Progress
 from sdjax.train.recipe import Clock, Optimizer, Recipe
@@ -84,7 +84,7 @@ class Trainer:
         self.progress: Progress | None = None  # of an epoch that is under way or was broken off
         self._checked: Plan | None = None  # what the state is known to suit
         self._ready: _Ready | None = None
-        self.check_finite: bool | None = None
+        self.check_finite = False
         self._unjudged: _Taken | None = None
 
     @property
@@ -167,7 +167,7 @@ class Trainer:
             inputs, mode = self._inputs(plan, config, fed)
             values, grads, assigned = self._watched_gradients(plan, inputs, mode, losses, variables, watch)
             with runtime.scope(plan):
-                healthy = not self._guards(state) or is_finite((values, grads))
+                healthy = not self.check_finite or is_finite((values, grads))
             if not healthy:
                 raise Replay(plan, inputs, mode, losses, variables).error(runtime, config.iteration_count)
             stepper = Stepper(plan, len(losses), program(plan, inputs.fixed, mode), state)
@@ -254,7 +254,7 @@ class Trainer:
         inputs, mode = self._inputs(plan, config, fed)
         feeds, state = [inputs.feeds[value] for value in plan.feeds], self._state_for(plan, config._recipe)
         with runtime.scope(plan):
-            (weights, frozen), guarded = self._weights(plan, state), self._guards(state)
+            (weights, frozen), guarded = self._weights(plan, state), self.check_finite
 
             def make() -> Step:
                 stepper = Stepper(plan, len(losses), program(plan, inputs.fixed, mode), state)
@@ -286,11 +286,6 @@ class Trainer:
             ranges,
         )
         return self._ready, feeds
-
-    def _guards(self, state: UpdaterState) -> bool:
-        if self.check_finite is not None:
-            return self.check_finite
-        return not copes(state.structure.unflatten([0] * state.structure.num_leaves))
 
     def _weights(self, plan: Plan, state: UpdaterState) -> tuple[list[Any], list[Any]]:
         return self.runtime.weights(state.optimizer.variables), self.runtime.weights(frozen_weights(plan, state))

@@ -91,3 +91,9 @@ def test_other_mistakes(mistake, message):
     with pytest.raises(sdjax.SdjaxError, match=re.escape(message)):
         mistake(sd)
     assert sd.summary() == before
+
+
+def test_an_absurd_number_of_results_is_refused_at_once():
+    sd = sdjax.SameDiff()
+    with pytest.raises(sdjax.ArgumentError, match="at most 250,000"):
+        sd.dynamic_partition(sd.placeholder("x", (None,)), [0, 1], 2**40)

@@ -29,9 +29,9 @@ class Watching(Listener):
 def test_a_bad_batch_harms_nothing(position, listeners):
     sd, expected = trainable(), trainable()
     with pytest.raises(sdjax.NonFiniteError, match=f"the loss .* at iteration {position}, .* the feed 'x' holds nan"):
-        sd.fit(poisoned(position), listeners=listeners)
+        sd.fit(poisoned(position), listeners=listeners, check_finite=True)
     assert sd.training_config.iteration_count == position
-    sd.fit(DATA[position:]), expected.fit(DATA)
+    sd.fit(DATA[position:], check_finite=True), expected.fit(DATA, check_finite=True)
     np.testing.assert_equal(variables_of(sd), variables_of(expected))
 
 
@@ -41,13 +41,12 @@ def test_a_listeners_exception_comes_first_and_the_count_is_taken_back():
             assert np.isfinite(loss.total_loss), "mine"
 
     with pytest.raises(AssertionError, match="mine"):
-        (sd := trainable()).fit(poisoned(2), listeners=Strict())
+        (sd := trainable()).fit(poisoned(2), listeners=Strict(), check_finite=True)
     assert sd.training_config.iteration_count == 2 and np.isfinite(sd.fit(DATA).losses).all()
 
 
-def test_the_check_can_be_off():
-    assert np.isnan(trainable().fit(poisoned(1), check_finite=False).losses).all()
-    (sd := trainable(optax.chain(optax.apply_if_finite(optax.sgd(0.1), 5)))).fit(poisoned(1))
+def test_without_the_check_an_updater_may_skip_such_batches():
+    (sd := trainable(optax.apply_if_finite(optax.sgd(0.1), 5))).fit(poisoned(1))
     assert sd.training_config.iteration_count == 4 and np.isfinite(sd["w"].value).all()
 
 
@@ -81,7 +80,7 @@ def graph(build):
 @pytest.mark.parametrize("message", FAULTS, ids=range(len(FAULTS)))
 def test_the_first_op_at_fault_is_named(message):
     with pytest.raises(sdjax.NonFiniteError, match=message):
-        (sd := graph(FAULTS[message])).fit({"x": X})
+        (sd := graph(FAULTS[message])).fit({"x": X}, check_finite=True)
     assert sd["w"].value == 1
     if message.startswith("the loss"):
         with pytest.raises(sdjax.NonFiniteError, match=message.removeprefix("the loss")):
@@ -91,5 +90,5 @@ def test_the_first_op_at_fault_is_named(message):
 def test_masks_are_no_fault():
     sd = graph(lambda sd, p: masked_attention(sd, p, X < 50))
     scores = sd.get_variable_output_op("attention").inputs[0]
-    assert np.isfinite(sd.fit({"x": X}).losses).all()
+    assert np.isfinite(sd.fit({"x": X}, check_finite=True).losses).all()
     assert sd.output({"x": X}, [scores, "loss"], check_finite=True)[scores][1, 1] == -np.inf
