@@ -93,6 +93,10 @@ class Trainer:
         assert isinstance(self.state, UpdaterState)
         return self.state.optimizer.score_names
 
+    @property
+    def _health_at_first(self) -> Any:
+        return _HEALTHY if self.check_finite else None
+
     def snapshot(self) -> Snapshot | None:
         return self.state.snapshot() if isinstance(self.state, UpdaterState) else self.state
 
@@ -128,7 +132,7 @@ class Trainer:
                     ready.frozen,
                     placed,
                     _clock(config),
-                    before.healthy if before else _HEALTHY,
+                    before.healthy if before else self._health_at_first,
                 )
                 runtime.graph.arrays.update(zip(state.optimizer.variables, ready.weights))  # noqa: B905
                 if before is None or np.asarray(before.healthy):
@@ -259,7 +263,9 @@ class Trainer:
             def make() -> Step:
                 stepper = Stepper(plan, len(losses), program(plan, inputs.fixed, mode), state)
                 placed = runtime.feeds(plan, inputs.feeds)
-                return stepper.compile((weights, state.buffers, frozen, placed, _clock(config), _HEALTHY), guarded)
+                return stepper.compile(
+                    (weights, state.buffers, frozen, placed, _clock(config), self._health_at_first), guarded
+                )
 
             step = runtime.executables.find(plan, (config._recipe, state.layout, mode, guarded), *inputs, make)
         plain = not (inputs.fixed or plan.stages or plan.unbounded) and all(
