@@ -1,0 +1,81 @@
+"""Writes the fixtures of the present version of the native format, for every later release to open.
+
+Run `python -m tools.make_fixture` once for each new version. It never replaces a file. Each fixture holds its own
+feeds and results, as constants under `feed/` and `result/`.
+"""
+
+import lzma
+from pathlib import Path
+
+import numpy as np
+import optax
+
+import sdjax
+from sdjax.evaluation import Evaluation
+from sdjax.listeners import Listener
+from sdjax.serde.native.container import VERSION
+from sdjax.train import Adam, ExponentialSchedule
+from tests.ops.harness import all_cases
+from tests.support import batches, network, variables_of
+
+FOLDER = Path(__file__).resolve().parent.parent / "tests" / "serde" / "native" / "fixtures"
+
+
+def with_results(sd, feeds, outputs, training=False):
+    sd.outputs = outputs
+    results = sd.dup().output(feeds, training=training)
+    for scope, arrays in (("feed", feeds), ("result", results)):
+        for name, array in arrays.items():
+            sd.constant(f"{scope}/{name}", array)
+    sd.constant("training", training)
+    return sd
+
+
+def ops():
+    """A graph with control flow, whose sub-functions are the first case of every op."""
+    sd = sdjax.SameDiff()
+    x = sd.placeholder("x", (None,))
+    sd.define_function("scale", lambda child, v: v * child.var("k", 3.0), [x])
+    _, powers = sd.while_loop((0, x), lambda i, v: i < 2, lambda i, v: (i + 1, sd.invoke_function_on("scale", v)))
+    total, rows = sd.scan(lambda carry, row: (carry + row, carry), 0.0, powers)
+    chosen = sd.if_cond(total > 0, lambda: total, lambda: -2 * total)
+    sd.constant("words", np.array(["é", b"\xff"], object))
+    for case in {case.op: case for case in reversed(all_cases())}.values():
+        function, results, feeds = case.build(case.arrays)
+        sd.put_sub_function(f"case/{case.op}", with_results(function, feeds, results, case.training))
+    return with_results(sd, {"x": np.float32([1, -2])}, [chosen, rows, sd.grad(x, chosen)])
+
+
+def training():
+    """A run that was saved within an epoch, with the weights that it went on to."""
+
+    class Copy(Listener):
+        def iteration_done(self, sd, at, batch, loss):
+            if at.iteration == 6:
+                self.sd = sd.dup()
+
+    sd, copy = network(), Copy()
+    sd.training_config = sdjax.TrainingConfig(
+        Adam(ExponentialSchedule("epoch", 0.05, 0.5), epsilon=1e-3),
+        features="x",
+        labels="y",
+        l2=0.01,
+        updaters={"b*": optax.sgd(0.1, momentum=0.9)},
+        frozen="gamma",
+        clip_norm=1.0,
+        accumulation_steps=2,
+        train_evaluations={"probs": Evaluation()},
+    )
+    sd.fit(batches(), 3, listeners=copy)
+    for number, (x, y) in enumerate(batches()):
+        copy.sd.constant(f"feed/x{number}", x), copy.sd.constant(f"feed/y{number}", y)
+    for name, array in variables_of(sd).items():
+        copy.sd.constant(f"result/{name}", array)
+    return copy.sd
+
+
+if __name__ == "__main__":
+    FOLDER.mkdir(exist_ok=True)
+    for make in (training, ops):
+        if not (path := FOLDER / f"version-{VERSION}-{make.__name__}.sdjax.xz").exists():
+            path.write_bytes(lzma.compress(make().as_flat_buffers()))
