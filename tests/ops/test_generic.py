@@ -101,7 +101,10 @@ def test_every_op_from_floats_to_floats_has_a_gradient_case():
     def maps_floats(case):
         return differentiable(case.but(gradient=True))
 
-    assert {case.op for case in CASES if maps_floats(case)} == {case.op for case in CASES if differentiable(case)}
+    stopped = {"quantize_dynamically"}  # a gradient through its scale alone, and not its codes, would mislead
+    assert {case.op for case in CASES if maps_floats(case)} - stopped == {
+        case.op for case in CASES if differentiable(case)
+    }
 
 
 @for_cases()
