@@ -140,7 +140,20 @@ def _infer(call: _Call) -> Types | Problem | None:
         return _dtypes_alone(call)
     inputs = [t._replace(entries=(None,) * (t.size or 0)) if p in fed else t for p, t in enumerate(call.inputs)]
     outcome = _search(call._replace(inputs=tuple(inputs)), bool(fed))
-    return _dtypes_alone(call) if outcome is None else outcome
+    if outcome is None:
+        outcome = _dtypes_alone(call)
+    return _ranks_alone(call) if outcome is None and not fed else outcome
+
+
+def _ranks_alone(call: _Call) -> Types | None:
+    """For open sizes that must equal two different known ones, as a recurrent layer's batch and features may."""
+    count = sum((t.shape or ()).count(None) + (t.entries or ()).count(None) for t in call.inputs)
+    sizes = sorted({size for t in call.inputs for size in t.shape or () if size})[:8]
+    for (most, one), position in itertools.product(itertools.permutations(sizes, 2), range(min(count, _MOST_SUBSETS))):
+        outcome = _trace(call, [one if other == position else most for other in range(count)])
+        if isinstance(outcome, tuple):
+            return tuple(TensorType(t.dtype, t.shape and (None,) * len(t.shape)) for t in outcome)
+    return None
 
 
 def _too_big(t: TensorType) -> bool:

@@ -192,8 +192,8 @@ def dft(d):
     x = d.tensor([*d.shape(2, 2)[:3], parts], ["float32"])
     flags = {"inverse": inverse, "onesided": d.int(0, 1) if parts == 1 + inverse else 0}
     axis, length = d.int(1, x.ndim - 2), d.of(None, ints(d.int(2, 7)))
-    if inverse and flags["onesided"] and length is not None:  # ONNX Runtime does not drop surplus terms, as it should
-        length = ints(max(length, 2 * x.shape[axis] - 2))
+    if inverse and flags["onesided"] and length is not None:
+        length = ints(2 * x.shape[axis] - 2 + length % 2)  # ONNX Runtime is wrong where terms are surplus or missing
     if d.int(0, 1):
         return 17, "DFT", {"x": x}, {"n": length}, {"axis": axis, **flags}
     return 20, "DFT", {"x": x}, {"n": length, "axis": ints(axis)}, flags
@@ -245,6 +245,14 @@ def assert_same(results, expected):
 def test_drawn_node(draw, seed):
     proto, feeds = built(*draw(Draw(draw.__name__, seed)))
     assert_same(sdjax.import_onnx(proto).output(feeds).values(), run_in_onnxruntime(proto, feeds))
+
+
+@pytest.mark.parametrize("length", [2, 4, 9])
+def test_an_inverse_real_dft_drops_surplus_terms_and_pads_missing_ones(length):
+    x = np.random.default_rng(0).normal(size=(2, 3, 2)).astype(np.float32)
+    proto, feeds = built(17, "DFT", {"x": x}, {"n": ints(length)}, {"axis": 1, "inverse": 1, "onesided": 1})
+    (found,) = sdjax.import_onnx(proto).output(feeds).values()
+    np.testing.assert_allclose(found[..., 0], np.fft.irfft(x[..., 0] + 1j * x[..., 1], length), atol=1e-6)
 
 
 X = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
