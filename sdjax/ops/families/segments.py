@@ -68,6 +68,8 @@ def _extremum(*, greatest: bool, empty_is_zero: bool) -> _Reducer:
     def reduce(rows: Array, ids: Array, count: int) -> Array:
         start = xp.asarray(extreme(rows, greatest=not greatest), rows.dtype)
         slots = xp.full((count, *rows.shape[1:]), start).at[ids]
+        if count == 0:  # as when the size is being measured; JAX cannot differentiate a scatter into nothing
+            return rows[:0]
         found = (slots.max if greatest else slots.min)(rows, mode="drop", wrap_negative_indices=False)
         empty = xp.zeros_like(start) if empty_is_zero else xp.nan_to_num(start)
         return xp.where(_sizes(rows, ids, count) == 0, empty, found)

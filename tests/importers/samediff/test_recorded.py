@@ -54,7 +54,8 @@ def test_gradient_graph(name):
     record = RECORDS[name]
     feeds = {key: x for key, x in record["feeds"].items() if x.dtype.kind != "f"}
     found = sdjax.load(record["backward_file"].tobytes()).output(feeds, list(record["backward_names"].values()))
-    assert_same(list(found.values()), [record["gradients"][key] for key in record["backward_names"]], tolerance=3e-4)
+    keys, names = zip(*record["backward_names"].items(), strict=True)  # two inputs may share one gradient
+    assert_same([found[name] for name in names], [record["gradients"][key] for key in keys], tolerance=3e-4)
 
 
 def test_every_difference_is_in_the_manual():
