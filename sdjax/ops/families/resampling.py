@@ -79,7 +79,9 @@ def _sources(stretch: _Stretch, alignment: Alignment, dtype: Any) -> HostArray:
     if alignment == "asymmetric" or (alignment == "pytorch_half_pixel" and new == 1):
         return steps / scale
     if alignment == "half_pixel_symmetric":
-        return old / 2 * (1 - new / (scale * old)) + (steps + 0.5) / scale - 0.5
+        # The middle lies on a whole position, so the nearest element depends on rounding where ONNX Runtime does.
+        offset = old / 2 * (1 - new / (scale * old))
+        return (offset + (steps.astype(np.float64) + 0.5) / scale - 0.5).astype(dtype)
     return (steps + 0.5) / scale - (0 if alignment == "tf_half_pixel_for_nn" else 0.5)
 
 
