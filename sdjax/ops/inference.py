@@ -236,8 +236,8 @@ def _agreement(results: Sequence[TensorType], trusted: bool) -> TensorType:
 
 
 def _dtypes_alone(call: _Call) -> Types | Problem | None:
-    """The dtypes of the results, from any operands that the op accepts."""
-    for size, rank, counting in itertools.product((1, 2), (2, 4, 3, 1, 5), (False, True)):
+    """The dtypes of the results, from any operands that the op accepts. Colours need a size of 3, and boxes of 4."""
+    for size, rank, counting in itertools.product((1, 2, 3, 4), (2, 4, 3, 1, 5), (False, True)):
         inputs = []
         for position, t in enumerate(call.inputs):
             if t.entries is None and call.is_static(position):  # ones suit a shape, and 0, 1, 2 suit axes

@@ -249,7 +249,8 @@ def _resize(n: Writing, x: Value, size: Any, preserve_aspect_ratio: bool = False
         return n.op("squeeze", n.op(n.name, **n.arguments | {"x": n.op("expand_dims", x, 0)}), 0)
     if preserve_aspect_ratio and None in (size := (n.types[0].shape or (None,) * 3)[-3:-1]):
         raise UnsupportedError("that keeps the aspect ratio of an image of open size")
-    if n.name == "resize_bicubic" and min(n.fixed("size")) < 4:
+    fed = isinstance(size, Value) and n.known(size) is None  # Java then checks it when it runs
+    if n.name == "resize_bicubic" and not fed and min(n.fixed("size")) < 4:
         raise UnsupportedError("to a size below 4")
     changes = {"preserve_aspect_ratio": False} if preserve_aspect_ratio else {}
     dtype = n.dtype if n.name in ("resize_bilinear", "resize_nearest_neighbor") else FLOAT32
