@@ -109,7 +109,7 @@ CASES = [
     ).but(batchable=False),
     case(
         "ragged_range",
-        lambda *_: [np.int64([0, 3]), np.array([0.5, 1.25, 2])],
+        lambda start, limit, step: [np.int64([0, 3]), np.arange(start[0], limit[0], step[0])],
         array([0.5]),
         array([2.3]),
         array([0.75]),
