@@ -138,7 +138,7 @@ CASES = [
     case(
         "soft_non_max_suppression",
         lambda s: [np.int32([1, 2, 0, 0]), np.array([s[1], s[2], s[0] * np.exp(-0.64 / 0.5), 0]), np.int32(3)],
-        BOXES.tolist(),
+        BOXES.astype(float).round(6).tolist(),
         SCORES,
         4,
         0.5,

@@ -190,6 +190,10 @@ def _cumulative(n: Writing, x: Value, axis: Any, exclusive: bool, reverse: bool)
     if axis is None:
         flat = n.op(n.name, n.op("reshape", x, -1), 0, exclusive=exclusive, reverse=reverse)
         return n.op("reshape", flat, n.op("shape_of", x))
+    if n.name == "cumsum" and n.dtype.kind in "iu":  # Java's gives only floats
+        if n.net.dtype(x).itemsize > 4:
+            raise UnsupportedError("of 64-bit integers, which its floats cannot hold")
+        return n.cast(n.op(n.name, n.cast(x, "float64"), axis, exclusive=exclusive, reverse=reverse), n.dtype)
     return n.plain(x=n.cast(x, n.dtype), axis=tuple(sorted(n.axes(x))), java={"properties": properties})
 
 
