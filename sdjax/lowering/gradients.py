@@ -47,7 +47,7 @@ def gradients(
             zeros = [jax.tree.map(functools.partial(_zeros, value), known[value]) for value in wrt]
             results, pull_back, effects = jax.vjp(nudged, zeros, has_aux=True)
             seeded = dict(zip(given, seeds, strict=True))
-            return pull_back([_seed(v, r, seeded.get(v)) for v, r in zip(targets, results, strict=True)])[0], effects
+            return pull_back([seed_for(v, r, seeded.get(v)) for v, r in zip(targets, results, strict=True)])[0], effects
 
         return backward
 
@@ -72,11 +72,11 @@ def _cotangent(runtime: Runtime, target: Value, data: Any) -> Any:
     )
 
 
-def _seed(target: Value, result: Any, cotangent: Any) -> Any:
+def seed_for(target: Value, result: Any, cotangent: Any) -> Any:
     if isinstance(result, TensorList) and result.items is not None:
         items = [None] * result.size if cotangent is None else getattr(cotangent, "items", ())
         if len(items) != result.size:
             raise ShapeError(f"the cotangent for {target.name!r} must be a list of {result.size} arrays.")
-        return replace(result, items=tuple(_seed(target, *pair) for pair in zip(result.items, items, strict=True)))
+        return replace(result, items=tuple(seed_for(target, *pair) for pair in zip(result.items, items, strict=True)))
     wanted = TensorType(float_dtype(target, result), result.shape)
     return jnp.ones_like(result) if cotangent is None else prepare(target, wanted, cotangent, "the cotangent")

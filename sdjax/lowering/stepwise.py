@@ -13,11 +13,12 @@ import numpy as np
 from sdjax.ir.dtypes import HostArray
 from sdjax.ir.graph import Node, Value
 from sdjax.ir.types import TensorType
-from sdjax.lowering.checks import float_dtype, verify
+from sdjax.lowering.checks import verify
 from sdjax.lowering.effects import Effects
 from sdjax.lowering.evaluate import evaluate
 from sdjax.lowering.feeds import prepare
 from sdjax.lowering.frame import Frame, Mode
+from sdjax.lowering.gradients import seed_for
 from sdjax.lowering.plan import Plan, Step, all_steps
 from sdjax.lowering.runtime import Inputs, Runtime
 from sdjax.ops.promotion import Weak
@@ -88,7 +89,10 @@ class Stepwise:
     def backward(self, seeds: Mapping[Value, Any]) -> Arrays:
         """The gradients of sum(tensor * seed), after `forward`. A seed of None stands for ones."""
         with self._runtime.scope(self._plan):
-            found = {value: _seed(value, self._values[value], seed) for value, seed in seeds.items()}
+            found = {
+                value: jax.tree.map(jnp.asarray, seed_for(value, self._values[value], seed))
+                for value, seed in seeds.items()
+            }
             while self._entries:
                 node, inputs, outputs, pull_back = self._entries.pop()
                 if arrived := {value: found[value] for value in outputs if value in found}:
@@ -180,10 +184,3 @@ def _zeros(tree: Any) -> Any:
 
 def _add(a: Any, b: Any) -> Any:
     return a + b if _is_inexact(a) else a
-
-
-def _seed(target: Value, result: Any, cotangent: Any) -> Any:
-    wanted = TensorType(float_dtype(target, result), result.shape)
-    return (
-        jnp.ones_like(result) if cotangent is None else jnp.asarray(prepare(target, wanted, cotangent, "the cotangent"))
-    )
