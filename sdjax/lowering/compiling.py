@@ -49,7 +49,7 @@ def recording() -> Iterator[list[Program]]:
 class Jitted:
     """A jitted function that is always called with arguments of the same types."""
 
-    __slots__ = ("_function", "_ready")
+    __slots__ = ("__weakref__", "_function", "_ready")
 
     def __init__(self, function: Callable[..., Any], **options: Any) -> None:
         self._function, self._ready = jax.jit(function, **options), False
