@@ -94,6 +94,7 @@ class Runtime:
         self.draws = 0  # how many runs have drawn random numbers
         self.device, self.precision = device, precision
         self.kernels: Hashable = None
+        self.optimize: bool | str = True  # True, False or "exact"
         self.layout: Layout | None = None  # where the weights lie, if that is on a mesh
         self.executables = Executables()
         # Held from reading the weights until their run is dispatched: a training step donates them.
