@@ -3,8 +3,9 @@
 import mmap
 import os
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Unpack
 
+from sdjax.api.options import Options
 from sdjax.api.samediff import SameDiff
 from sdjax.api.tensors import flatten_names
 from sdjax.importers.limits import Limits
@@ -12,7 +13,6 @@ from sdjax.ir.copying import copy_into, reachable
 from sdjax.ir.errors import ArgumentError, ModelFileError
 from sdjax.ir.graph import Graph, Value
 from sdjax.ir.stored import StoredModel
-from sdjax.lowering.cache import CAPACITY
 from sdjax.serde import native
 
 _MAP_FROM = 32 << 20  # bytes. A smaller file is read, so that nothing that happens to it later can matter.
@@ -34,9 +34,8 @@ def load_native(
     memory_map: bool = True,
     limits: Limits | None = None,
     seed: int | None = None,
-    device: Any = None,
     precision: Any = _AS_SAVED,
-    max_executables: int = CAPACITY,
+    **options: Unpack[Options],
 ) -> SameDiff:
     """The graph in some bytes, or at a path."""
     model = native.read(source if isinstance(source, bytes) else _contents(source, label, memory_map), label, limits)
@@ -46,7 +45,7 @@ def load_native(
         model.training.state = None
     model.seed = model.seed if seed is None else seed
     model.precision = model.precision if precision is _AS_SAVED else precision
-    sd = SameDiff._restored(model, device, max_executables)
+    sd = SameDiff._restored(model, options)
     if updater is not None:
         if sd.training_config is None:
             raise ArgumentError(f"updater= goes into a saved training config, but {label} has none.")

@@ -1,13 +1,13 @@
 """Loading an ONNX model."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, Unpack
 
+from sdjax.api.options import Options
 from sdjax.api.overrides import read_overrides
 from sdjax.api.samediff import SameDiff
 from sdjax.importers.limits import Limits
 from sdjax.importers.source import ModelSource, read_source
-from sdjax.lowering.cache import CAPACITY
 
 
 def import_onnx(
@@ -18,9 +18,8 @@ def import_onnx(
     overrides: Mapping[str, Callable[..., Any]] | None = None,
     limits: Limits | None = None,
     seed: int = 0,
-    device: Any = None,
     precision: Any = "highest",
-    max_executables: int = CAPACITY,
+    **options: Unpack[Options],
 ) -> SameDiff:
     """Read an ONNX model. Its tensors keep their names, and its weights are trainable variables.
 
@@ -30,7 +29,7 @@ def import_onnx(
         data_folder: Where the model's external data is, if not beside the file.
         overrides: Functions that import some nodes, by node name or op type: see `register_importer`.
         limits: What loading may cost, for a file that needs more than the defaults.
-        seed, device, precision, max_executables: As for `SameDiff`, but products default to full precision,
+        seed, precision, options: As for `SameDiff`, but products default to full precision,
             which is what the model's own runtime gives.
     """
     from sdjax.importers.onnx.model import import_model  # onnx is slow to import, and most programs need none
@@ -41,4 +40,4 @@ def import_onnx(
     parsed = hasattr(path, "SerializeToString") or isinstance(path, ModelSource)
     source = path if parsed else read_source(path)
     seal(graph := import_model(source, names, data_folder, read_overrides("onnx", overrides), limits))
-    return SameDiff._of(graph, seed, device, precision, max_executables)
+    return SameDiff._of(graph, seed, precision, options)

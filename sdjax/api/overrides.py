@@ -9,7 +9,6 @@ from sdjax.api.variable import SDVariable
 from sdjax.importers.foreign import ImportedNode, Override, Overrides
 from sdjax.ir.errors import ArgumentError, listing
 from sdjax.ir.graph import Value
-from sdjax.lowering.cache import CAPACITY
 from sdjax.ops.builder import Builder
 
 _REGISTERED: dict[str, dict[str, Callable[..., Any]]] = {"onnx": {}, "tensorflow": {}}
@@ -45,7 +44,7 @@ def _checked(functions: Any) -> dict[str, Callable[..., Any]]:
 
 def _adapted(function: Callable[..., Any]) -> Override:
     def build(builder: Builder, node: ImportedNode) -> Sequence[Value]:
-        sd = SameDiff._of(builder.graph, 0, None, "highest", CAPACITY)
+        sd = SameDiff._of(builder.graph, 0, "highest", {})
         sd._builder = builder
         inputs, waits = (tuple(v and sd._handle(v) for v in each) for each in (node.inputs, node.control_inputs))
         returned = function(sd, replace(node, inputs=inputs, control_inputs=waits))

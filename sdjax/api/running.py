@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias, cast
 
 import jax
 
-from sdjax.api.editing import Editing
+from sdjax.api.options import Configured
 from sdjax.api.results import keyed
 from sdjax.api.tensors import Name, flatten_names
 from sdjax.ir.dtypes import HostArray, is_float
@@ -37,7 +37,7 @@ Names: TypeAlias = Name | Iterable[Name]
 Feeds: TypeAlias = Mapping[Any, Any] | None
 
 
-class Running(Editing):
+class Running(Configured):
     """A base of `SameDiff`."""
 
     def __init__(self, graph: Graph, runtime: Runtime) -> None:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from sdjax.api.explaining import Explaining
 from sdjax.api.namespaces import SDCNN, SDNN, SDRNN, SDBitwise, SDImage, SDLinalg, SDLoss, SDMath, SDRandom
+from sdjax.api.options import Options
 from sdjax.api.saving import Saving
 from sdjax.api.showing import Showing
 from sdjax.api.surgery import SubGraph, replace_subgraphs, subgraphs
@@ -17,7 +18,6 @@ from sdjax.ir.copying import copy_into
 from sdjax.ir.errors import ArgumentError, count
 from sdjax.ir.graph import Graph, Value, VariableType
 from sdjax.ir.stored import StoredModel
-from sdjax.lowering.cache import CAPACITY
 from sdjax.lowering.options import read_device, read_precision
 from sdjax.lowering.runtime import Runtime
 from sdjax.passes.matching import OpPredicate
@@ -29,61 +29,39 @@ class SameDiff(Saving, Tuning, Showing, Explaining):
 
     Args:
         seed: Decides the first values of variables, together with their names.
-        device: Where the graph runs: a `jax.Device`, or a name such as "cpu" or "gpu:1". By default, JAX's.
         precision: That of float32 matrix products: "default" (TF32 on recent GPUs, bfloat16 on TPUs), "high"
             or "highest" (full float32). By default, JAX's own setting.
-        max_executables: How many compiled programs to keep; each new shape of the feeds needs one.
+        options: Settings of this process, which are not saved. Each is also a property that can be set later.
+
+            - `device`: a `jax.Device`, or a name such as "cpu" or "gpu:1". By default, JAX's.
+            - `max_executables`: how many compiled programs to keep, by default 64. Each new shape needs one.
+            - `optimize`: True, the default, False for no rewrites, or "exact" for those that keep the arithmetic.
     """
 
-    def __init__(
-        self, seed: int = 0, *, device: Any = None, precision: Any = None, max_executables: int = CAPACITY
-    ) -> None:
-        self._adopt(Graph(), seed, device, precision, max_executables)
+    def __init__(self, seed: int = 0, *, precision: Any = None, **options: Unpack[Options]) -> None:
+        self._adopt(Graph(), seed, precision, options)
 
     @classmethod
-    def _of(cls, graph: Graph, seed: int, device: Any, precision: Any, max_executables: int) -> Self:
+    def _of(cls, graph: Graph, seed: int, precision: Any, options: Options) -> Self:
         sd = cls.__new__(cls)
-        sd._adopt(graph, seed, device, precision, max_executables)
+        sd._adopt(graph, seed, precision, options)
         return sd
 
     @classmethod
-    def _restored(
-        cls,
-        model: StoredModel,
-        device: Any = None,
-        max_executables: int = CAPACITY,
-        seen: dict[int, SameDiff] | None = None,
-    ) -> Self:
-        sd = cls._of(model.graph, model.seed, device, model.precision, max_executables)
+    def _restored(cls, model: StoredModel, options: Options, seen: dict[int, SameDiff] | None = None) -> Self:
+        sd = cls._of(model.graph, model.seed, model.precision, options)
         sd._take_over(model, {} if seen is None else seen)
         return sd
 
-    def _adopt(self, graph: Graph, seed: int, device: Any, precision: Any, max_executables: int) -> None:
-        runtime = Runtime(graph, count(seed, "seed", least=0), read_device(device), read_precision(precision))
-        runtime.executables.capacity = count(max_executables, "max_executables")
+    def _adopt(self, graph: Graph, seed: int, precision: Any, options: Options) -> None:
+        device = read_device(options.get("device"))  # now, since moving the weights later would copy them
+        runtime = Runtime(graph, count(seed, "seed", least=0), device, read_precision(precision))
         super().__init__(graph, runtime)
         self._functions, self._shared = {}, {}
         self.math, self.nn, self.loss = SDMath(self), SDNN(self), SDLoss(self)
         self.linalg, self.bitwise = SDLinalg(self), SDBitwise(self)
         self.cnn, self.rnn, self.image, self.random = SDCNN(self), SDRNN(self), SDImage(self), SDRandom(self)
-
-    @property
-    def device(self) -> Any:
-        """The device that was chosen, or None for JAX's default. Setting it moves the weights."""
-        return self._runtime.device
-
-    @device.setter
-    def device(self, device: Any) -> None:
-        self._runtime.configure(read_device(device), self.precision)
-
-    @property
-    def precision(self) -> str | None:
-        """The precision of matrix products, or None for JAX's own setting."""
-        return self._runtime.precision
-
-    @precision.setter
-    def precision(self, precision: Any) -> None:
-        self._runtime.configure(self.device, read_precision(precision))
+        self._configure(options)
 
     def rename_variable(self, name: Name, new_name: str) -> None:
         """Rename a tensor, within the open name scopes, also in the training config."""
@@ -107,7 +85,7 @@ class SameDiff(Saving, Tuning, Showing, Explaining):
             )
             graph.aliases = {name: copies[value] for name, value in self._graph.aliases.items()}
             graph.attachments = dict(self._graph.attachments)
-            other = self._of(graph, self.seed, self.device, self.precision, self._runtime.executables.capacity)
+            other = self._of(graph, self.seed, self.precision, self._options())
             other._runtime.draws, other._runtime.kernels = self._runtime.draws, self._runtime.kernels
             other._training_config = self._training_config and replace(self._training_config)
             other._trainer.set_state((state := self._trainer.snapshot()) and state.copy(copies))

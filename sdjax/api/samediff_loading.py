@@ -1,12 +1,12 @@
 """Loading a file of Java SameDiff."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Unpack
 
+from sdjax.api.options import Options
 from sdjax.api.samediff import SameDiff
 from sdjax.importers.limits import Limits
 from sdjax.importers.source import ModelSource, read_source
-from sdjax.lowering.cache import CAPACITY
 
 
 def import_samediff(
@@ -18,9 +18,8 @@ def import_samediff(
     check_shapes: bool = False,
     limits: Limits | None = None,
     seed: int = 0,
-    device: Any = None,
     precision: Any = "highest",
-    max_executables: int = CAPACITY,
+    **options: Unpack[Options],
 ) -> SameDiff:
     """Read a FlatBuffers file of Java SameDiff, with its losses, its training config and its updater state.
 
@@ -31,7 +30,7 @@ def import_samediff(
         load_training_config: False leaves out the config and the updater state.
         check_shapes: Hold feeds to the sizes that the placeholders declare, which Java does not.
         limits: What the file may cost to load.
-        seed, device, precision, max_executables: As for `SameDiff`, but products default to full precision.
+        seed, precision, options: As for `SameDiff`, but products default to full precision.
     """
     from sdjax.importers.samediff.model import read_model  # most programs need none of its tables
 
@@ -45,4 +44,4 @@ def import_samediff(
         limits=limits,
     )
     model.seed, model.precision = seed, precision
-    return SameDiff._restored(model, device, max_executables)
+    return SameDiff._restored(model, options)

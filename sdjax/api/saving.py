@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, cast
 
+from sdjax.api.options import Options
 from sdjax.api.running import Names
 from sdjax.api.tensors import flatten_names
 from sdjax.api.training import Training
@@ -33,12 +34,15 @@ _FORMATS = {"native": "native", "sdjax": "native", "onnx": "onnx", "samediff": "
 
 
 def call_with(function: Callable[..., Any], what: str, *arguments: Any, **options: Any) -> Any:
-    """Call a format's reader or writer with a user's options, which it may not have."""
-    known = inspect.signature(function).parameters
-    if not any(each.kind is each.VAR_KEYWORD for each in known.values()):
-        for name in options.keys() - list(known)[len(arguments) :]:
-            hint = did_you_mean(name, list(known)[len(arguments) :])
-            raise ArgumentError(f"{name}= does not apply to {what}.{hint}")
+    """Call a format's reader or writer with a user's options, which it may not have. `**options` are `Options`."""
+    parameters = list(inspect.signature(function).parameters.values())[len(arguments) :]
+    known = [
+        name
+        for each in parameters
+        for name in (Options.__annotations__ if each.kind is each.VAR_KEYWORD else [each.name])
+    ]
+    for name in options.keys() - known:
+        raise ArgumentError(f"{name}= does not apply to {what}.{did_you_mean(name, known)}")
     return function(*arguments, **options)
 
 
@@ -171,8 +175,7 @@ class Saving(Training):
         self._runtime.draws, self._shared = model.draws, dict(model.shared)
         for name, function in model.functions.items():
             known = seen.get(id(function))
-            capacity = self._runtime.executables.capacity
-            self._functions[name] = sd._restored(function, sd.device, capacity, seen) if known is None else known
+            self._functions[name] = sd._restored(function, self._options(), seen) if known is None else known
         if (training := model.training) is None:
             return
         try:

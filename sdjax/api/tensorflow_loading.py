@@ -1,15 +1,15 @@
 """Loading a TensorFlow model."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, Unpack
 
+from sdjax.api.options import Options
 from sdjax.api.overrides import read_overrides
 from sdjax.api.samediff import SameDiff
 from sdjax.importers.foreign import ImportedNode
 from sdjax.importers.limits import Limits
 from sdjax.ir.dtypes import as_dtype
 from sdjax.ir.errors import ArgumentError
-from sdjax.lowering.cache import CAPACITY
 
 Names = str | Iterable[str]
 
@@ -25,9 +25,8 @@ def import_tensorflow(
     skip: Names | Callable[[ImportedNode], bool] | None = None,
     limits: Limits | None = None,
     seed: int = 0,
-    device: Any = None,
     precision: Any = "highest",
-    max_executables: int = CAPACITY,
+    **options: Unpack[Options],
 ) -> SameDiff:
     """Read a frozen graph or a SavedModel, without TensorFlow.
 
@@ -45,7 +44,7 @@ def import_tensorflow(
         overrides: Functions that import some nodes, by node name or op type: see `register_importer`.
         skip: Nodes to leave out: names and op types, or a function that is given each node, without its inputs.
         limits: What loading may cost.
-        seed, device, precision, max_executables: As for `SameDiff`, but products default to full precision.
+        seed, precision, options: As for `SameDiff`, but products default to full precision.
     """
     # The schema takes a while to build, and most programs need none.
     from sdjax.importers.tensorflow.library import tensor_ref
@@ -57,7 +56,7 @@ def import_tensorflow(
     cuts = {tensor_ref(name): None if d is None else as_dtype(d) for name, d in zip(given, dtypes, strict=True)}
     hooks = Hooks(cuts, read_overrides("tensorflow", overrides), _filter(skip))
     graph = import_model(path, _names(outputs, "outputs"), signature, _names(tags, "tags"), hooks, limits)
-    return SameDiff._of(graph, seed, device, precision, max_executables)
+    return SameDiff._of(graph, seed, precision, options)
 
 
 def _filter(skip: Names | Callable[[ImportedNode], bool] | None) -> Callable[[ImportedNode], bool] | None:

@@ -68,7 +68,7 @@ class Tuning(Editing):
             companions = Source(graph).companions()
         with self._runtime.lock:
             part = StoredModel(cut(graph, ends, starts, companions, caller()), self.seed, precision=sd.precision)
-        return cast("Self", sd._restored(part, sd.device, self._runtime.executables.capacity))
+        return cast("Self", sd._restored(part, sd._options()))
 
     def add_lora(self, *patterns: Patterns, rank: int = 8, alpha: float | None = None) -> list[str]:
         """Give the weights of the matching products and convolutions a low-rank adapter, and return their names.

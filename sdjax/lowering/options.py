@@ -17,6 +17,14 @@ def read_precision(precision: object) -> str | None:
     raise ArgumentError(f"precision must be None or one of {listing(_PRECISIONS)}, not {precision!r}.")
 
 
+def read_optimize(optimize: object) -> bool | str:
+    if isinstance(optimize, bool):
+        return optimize
+    if isinstance(optimize, str) and optimize.lower() == "exact":
+        return "exact"
+    raise ArgumentError(f'optimize must be True, False or "exact", not {optimize!r}.')
+
+
 def read_device(device: object) -> Any:
     """The device for a name such as "cpu" or "gpu:1". None and JAX's own devices stand for themselves."""
     if device is None or isinstance(device, jax.Device):
