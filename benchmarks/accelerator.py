@@ -21,21 +21,14 @@ import jax
 import numpy as np
 
 import sdjax
-from benchmarks import kernels, timing
+from benchmarks import kernels, models, networks
+from benchmarks.tables import LEGEND, report
+from benchmarks.timing import Skip, race, require, settings
 
 ROOT = Path(__file__).parents[1]
 SIZES = {"minilm": [(1, 32), (16, 128), (32, 512)], "resnet50": [(1, 3, 224, 224), (32, 3, 224, 224)]}
 SMALL = {"minilm": [(2, 8)], "resnet50": [(2, 3, 64, 64)]}
 PARTS = ["tests", "kernels", *SIZES]
-
-
-class Skip(Exception):
-    """This machine lacks what a part needs."""
-
-
-def require(*packages):
-    if lacking := [package for package in packages if importlib.util.find_spec(package) is None]:
-        raise Skip(f"it needs {' and '.join(lacking)}")
 
 
 def run_tests():
@@ -64,16 +57,11 @@ def torch_model(name):
     torch.manual_seed(0)
     if name == "resnet50":
         return FirstOutput(transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))).eval()
-    sizes = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12, "intermediate_size": 1536}
-    return FirstOutput(transformers.BertModel(transformers.BertConfig(**sizes), add_pooling_layer=False)).eval()
+    return FirstOutput(networks.bert_module()).eval()
 
 
 def feeds_for(name, shape):
-    rng = np.random.default_rng(0)
-    if name == "resnet50":
-        return {"pixel_values": rng.normal(size=shape).astype(np.float32)}
-    lengths = rng.integers(shape[1] // 2, shape[1], (shape[0], 1))
-    return {"input_ids": rng.integers(0, 30522, shape), "mask": (np.arange(shape[1]) < lengths).astype(np.int64)}
+    return models.images(shape[0], shape[2]) if name == "resnet50" else models.sentences(*shape)
 
 
 def race_model(name):
@@ -108,7 +96,7 @@ def race_model(name):
         for key, run in contestants.items():
             np.testing.assert_allclose(run(), expected, atol=2e-4 * np.abs(expected).max(), err_msg=key)
         if kernels.on_accelerator():
-            timing.report(label, timing.race(contestants))
+            report(label, race(contestants))
         else:
             print(f"{label}: sdjax agrees with PyTorch; nothing is timed, and torch.compile is skipped, on a CPU")
 
@@ -128,9 +116,9 @@ def main():
     parts |= {name: lambda name=name: race_model(name) for name in SIZES}
     if unknown := set(arguments.parts) - set(parts):
         parser.error(f"no part {', '.join(sorted(unknown))}")
-    timing.ROUNDS = max(arguments.rounds, 2)
+    settings.rounds = max(arguments.rounds, 1)
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}")
-    print("sdjax's best time, and its time over each peer's: median and quartiles of the rounds. Lower is better.")
+    print(LEGEND)
     outcomes = {}
     for part in arguments.parts or PARTS:
         print(f"\n== {part}", flush=True)

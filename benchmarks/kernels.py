@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import sdjax
-from benchmarks.timing import race, report
+from benchmarks.tables import report
+from benchmarks.timing import race
 from sdjax.kernels import attention
 
 ATTENTION = [(8, 12, 512, 64), (4, 16, 4096, 64), (2, 16, 4096, 128)]  # batch, heads, length, features

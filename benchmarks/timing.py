@@ -1,38 +1,55 @@
 """Timing contestants against each other in one run, on a machine that may be noisy."""
 
-import statistics
+import dataclasses
+import importlib.util
 import time
 from collections.abc import Callable, Mapping
 
-ROUNDS = 21
-BLOCK_SECONDS = 0.2
-PAUSE_SECONDS = 0.15  # ONNX Runtime's threads spin for a while after a call
+FEWEST_ROUNDS = 5
+BLOCK_SECONDS = 0.1
+PAUSE_SECONDS = 0.1  # ONNX Runtime's and PyTorch's threads spin for a while after a call
+LONG_SECONDS = 0.5  # a call this long needs no other before it to warm the caches
+
+Times = Mapping[str, list[float]]
 
 
-def race(contestants: Mapping[str, Callable[[], object]]) -> dict[str, list[float]]:
-    """Each contestant's best time in each round. They take turns, so that a slow spell hits them all."""
+@dataclasses.dataclass
+class Settings:
+    rounds: int | None = None  # by default, as many as fit in `seconds`
+    seconds: float = 10.0
+    without: tuple[str, ...] = ()  # parts of the names of peers to leave out
+
+
+settings = Settings()
+
+
+class Skip(Exception):
+    """This machine lacks what a benchmark, a case or a peer needs."""
+
+
+def require(*packages: str) -> None:
+    if lacking := [package for package in packages if importlib.util.find_spec(package) is None]:
+        raise Skip(f"it needs {' and '.join(lacking)}")
+
+
+def best_of_block(run: Callable[[], object]) -> float:
+    time.sleep(PAUSE_SECONDS)
+    best, calls, began = float("inf"), 0, time.perf_counter()
+    while time.perf_counter() - began < (BLOCK_SECONDS if calls > 1 else LONG_SECONDS):
+        start = time.perf_counter()
+        run()
+        best, calls = min(best, time.perf_counter() - start), calls + 1
+    return best
+
+
+def race(contestants: Mapping[str, Callable[[], object]], per: int = 1) -> Times:
+    """Each contestant's best time in each round, over `per`. They take turns, so that a slow spell hits them all."""
     times: dict[str, list[float]] = {name: [] for name in contestants}
     for run in contestants.values():
         run()
-    for _ in range(ROUNDS):
-        for name, run in contestants.items():
-            time.sleep(PAUSE_SECONDS)
-            block: list[float] = []
-            while len(block) < 2 or sum(block) < BLOCK_SECONDS:
-                start = time.perf_counter()
-                run()
-                block.append(time.perf_counter() - start)
-            times[name].append(min(block))
+    order, rounds, end = list(contestants), 0, time.perf_counter() + settings.seconds
+    while rounds < (settings.rounds or FEWEST_ROUNDS) or (not settings.rounds and time.perf_counter() < end):
+        for name in order:
+            times[name].append(best_of_block(contestants[name]) / per)
+        order, rounds = order[1:] + order[:1], rounds + 1
     return times
-
-
-def report(label: str, times: Mapping[str, list[float]], per: int = 1) -> None:
-    """Print sdjax's time over each peer's: the median of the rounds' ratios, and their quartiles."""
-    ours = times["sdjax"]
-    cells = [f"{label:<34}{1000 * min(ours) / per:9.3f} ms"]
-    for name, theirs in times.items():
-        if name != "sdjax":
-            ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
-            low, median, high = statistics.quantiles(ratios)
-            cells.append(f"{median:.2f}x {name} ({low:.2f} to {high:.2f})")
-    print("   ".join(cells), flush=True)

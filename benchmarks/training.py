@@ -1,75 +1,120 @@
-"""An Adam step on an MLP: `fit` with a `ScoreListener`, against a hand-written, jitted, donating optax loop."""
+"""An Adam step in `fit`, with a `ScoreListener`, against a jitted, donating optax loop and against PyTorch.
+
+Each trainer is a function from NumPy batches to their mean loss. To profile one:
+
+    network = CASES["lenet"]
+    train, batches = by_sdjax(network), network.batches()
+"""
 
 import contextlib
 import functools
 import io
-import itertools
+import shutil
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
 import sdjax
-from benchmarks.timing import race, report
+from benchmarks.networks import NETWORKS as CASES
+from benchmarks.tables import Table, ratios, spread
+from benchmarks.timing import Skip, race, require
 
-NETWORKS = [((64, 32, 10), 32, 200), ((784, 512, 256, 10), 128, 50)]  # layer sizes, batch size, steps
-
-
-def build(sizes):
-    sd = sdjax.SameDiff(seed=0)
-    x, y = sd.placeholder("x", (None, sizes[0])), sd.placeholder("y", (None,), "int32")
-    for layer, shape in enumerate(itertools.pairwise(sizes)):
-        x = sd.nn.relu(x) if layer else x
-        x = x @ sd.var(f"w{layer}", shape=shape, init="xavier") + sd.var(f"b{layer}", shape=shape[1:])
-    sd.set_loss_variables(sd.loss.sparse_softmax_cross_entropy(x, y).mean())
-    sd.training_config = sdjax.TrainingConfig(optax.adam(1e-3), features=["x"], labels=["y"])
-    return sd
+GUARDED, GUARD_COST = "check_finite", "`check_finite` on over off"
 
 
-class ByHand:
-    def __init__(self, params):
-        updater = optax.adam(1e-3)
+def by_sdjax(network, check_finite=False, **options):
+    sd = network.build(**options)
 
-        def loss(params, x, y):
-            for layer in range(len(params) // 2):
-                x = jax.nn.relu(x) if layer else x
-                x = x @ params[f"w{layer}"] + params[f"b{layer}"]
-            return optax.softmax_cross_entropy_with_integer_labels(x, y).mean()
+    def train(batches):
+        with contextlib.redirect_stdout(io.StringIO()):
+            return sd.fit(batches, listeners=[sdjax.listeners.ScoreListener()], check_finite=check_finite).losses[0]
 
-        @functools.partial(jax.jit, donate_argnums=(0, 1))
-        def step(params, state, x, y):
-            value, grads = jax.value_and_grad(loss)(params, x, y)
-            updates, state = updater.update(grads, state, params)
-            return optax.apply_updates(params, updates), state, value
+    return train
 
-        self.step, self.params, self.state = step, params, updater.init(params)
 
-    def epoch(self, batches):
+def by_hand(network):
+    updater = optax.adam(network.rate)
+
+    def loss(params, features, labels):
+        return optax.softmax_cross_entropy_with_integer_labels(network.in_jax(params, *features), labels).mean()
+
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    def step(params, state, features, labels):
+        value, grads = jax.value_and_grad(loss)(params, features, labels)
+        updates, state = updater.update(grads, state, params)
+        return optax.apply_updates(params, updates), state, value
+
+    params = jax.tree.map(jnp.array, network.weights())
+    state = updater.init(params)
+
+    def train(batches):
+        nonlocal params, state
         losses = []
-        for x, y in batches:
-            self.params, self.state, value = self.step(self.params, self.state, x, y)
+        for features, labels in batches:
+            params, state, value = step(params, state, features, labels)
             losses.append(value)
         return np.mean([float(value) for value in losses])
 
-
-def fit(sd, batches, **options):
-    with contextlib.redirect_stdout(io.StringIO()):
-        return sd.fit(batches, listeners=[sdjax.listeners.ScoreListener()], **options).losses[0]
+    return train
 
 
-def main():
-    rng = np.random.default_rng(0)
-    for sizes, batch, steps in NETWORKS:
-        batches = [
-            (rng.normal(size=(batch, sizes[0])).astype(np.float32), rng.integers(0, 10, batch, np.int32))
-            for _ in range(steps)
-        ]
-        sd = build(sizes)
-        contestants = {
-            "sdjax": lambda sd=sd, batches=batches: fit(sd, batches),
-            "with check_finite": functools.partial(fit, sd.dup(), batches, check_finite=True),
-            "hand-written optax": functools.partial(ByHand(sd.as_function()[1]).epoch, batches),
-        }
-        *ours, theirs = (run() for run in contestants.values())
-        np.testing.assert_allclose(ours, theirs, rtol=1e-3)
-        report(f"Step of {'-'.join(map(str, sizes))} at {batch}", race(contestants), per=steps)
+def by_torch(network, compiled=False):
+    require("torch")
+    if compiled and not shutil.which("g++"):
+        raise Skip("it needs g++")
+    import torch
+
+    torch.set_flush_denormal(True)  # as XLA does: Adam's moments of dead units would slow PyTorch down
+    parameters, logits = network.in_torch(network.weights())
+    optimizer = torch.optim.Adam([each for each in parameters if each.requires_grad], network.rate, fused=True)
+
+    def loss(features, labels):
+        return torch.nn.functional.cross_entropy(logits(*features), labels.long())
+
+    if compiled:
+        torch.compiler.reset()
+        loss = torch.compile(loss, dynamic=False)
+
+    def train(batches):
+        losses = []
+        for features, labels in batches:
+            optimizer.zero_grad()
+            value = loss([torch.from_numpy(x) for x in features], torch.from_numpy(labels))
+            value.backward()
+            optimizer.step()
+            losses.append(value.item())
+        return np.mean(losses)
+
+    return train
+
+
+PEERS = {"Hand-written JAX": by_hand, "PyTorch": by_torch, "torch.compile": functools.partial(by_torch, compiled=True)}
+TRAINERS = {"sdjax": by_sdjax, GUARDED: functools.partial(by_sdjax, check_finite=True), **PEERS}
+
+
+def check(trainers, batch):
+    """From the same weights, all have the same loss, and steps on one batch change it alike."""
+    losses = {name: np.array([train([batch]) for _ in range(4)]) for name, train in trainers.items()}
+    ours = losses.pop("sdjax")
+    assert ours[-1] < ours[0], f"the loss does not fall: {ours}"
+    for name, theirs in losses.items():
+        np.testing.assert_allclose(ours[0], theirs[0], rtol=1e-5, err_msg=name)
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=2e-3 * np.ptp(ours), err_msg=name)
+
+
+def compare(table, network):
+    trainers = table.enter({name: functools.partial(make, network) for name, make in TRAINERS.items()})
+    batches = network.batches()
+    check(trainers, batches[0])
+    times = race({name: functools.partial(train, batches) for name, train in trainers.items()}, per=len(batches))
+    guard = {GUARD_COST: spread(ratios(times[GUARDED], times["sdjax"]))} if GUARDED in times else {}
+    table.race_row(network.label, times, guard)
+
+
+def main(names=CASES):
+    with Table("Adam step in `fit`", "sdjax", *PEERS, GUARD_COST) as table:
+        for name in names:
+            with table.attempt(name):
+                compare(table, CASES[name])

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from benchmarks.timing import race, report
+from benchmarks.tables import Table
+from benchmarks.timing import race
 from sdjax import train
 
 SIZES, STEPS = (784, 512, 256, 10), 20
@@ -37,6 +38,6 @@ def stepping(updater):
 
 
 def main():
-    for ours, theirs in PAIRS:
-        times = race({"sdjax": stepping(ours), "optax": stepping(theirs)})
-        report(f"Update by {type(ours).__name__}", times, per=STEPS)
+    with Table("An update", "sdjax", "optax") as table:
+        for ours, theirs in PAIRS:
+            table.race_row(type(ours).__name__, race({"sdjax": stepping(ours), "optax": stepping(theirs)}, per=STEPS))

@@ -1,13 +1,14 @@
-"""MiniLM in int8 and a random forest: sdjax against ONNX Runtime."""
+"""A random forest: sdjax against ONNX Runtime."""
+
+import functools
 
 import numpy as np
 import onnx
-import onnxruntime
-from huggingface_hub import hf_hub_download
 from onnx import helper
 
-import sdjax
-from benchmarks.timing import race, report
+from benchmarks import runners
+from benchmarks.runners import ERROR, ONNX_RUNTIME
+from benchmarks.tables import Table
 
 TREES, DEPTH, FEATURES = 100, 10, 30
 
@@ -41,22 +42,11 @@ def forest(rng):
     return helper.make_model(graph, opset_imports=opsets, ir_version=8).SerializeToString()
 
 
-def compare(source, cases):
-    model, session = sdjax.load(source), onnxruntime.InferenceSession(source)
-    for label, feeds in cases.items():
-        contestants = {
-            "sdjax": lambda feeds=feeds: model.output(feeds),
-            "ONNX Runtime": lambda feeds=feeds: session.run(None, feeds),
-        }
-        report(label, race(contestants))
-
-
 def main():
-    rng, cases = np.random.default_rng(0), {}
-    for shape in [(1, 32), (1, 128), (16, 128)]:
-        ids = rng.integers(0, 30522, shape)
-        feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
-        cases[f"MiniLM int8 {shape[0]}x{shape[1]}"] = feeds
-    compare(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"), cases)
-    rows = rng.normal(size=(10_000, FEATURES)).astype(np.float32)
-    compare(forest(rng), {f"Forest of {TREES}, {n} rows": {"x": rows[:n]} for n in (1, len(rows))})
+    rng = np.random.default_rng(0)
+    source, rows = forest(rng), rng.standard_normal((10_000, FEATURES), np.float32)
+    makers = {"sdjax": runners.by_sdjax, ONNX_RUNTIME: runners.by_onnxruntime}
+    with Table(f"A forest of {TREES} trees", "sdjax", ONNX_RUNTIME, ERROR) as table:
+        loaded = table.enter({name: functools.partial(make, source) for name, make in makers.items()})
+        for count in (1, len(rows)):
+            runners.compare(table, f"Batch {count:,}", loaded, {"x": rows[:count]}, 1e-5)

@@ -1,0 +1,51 @@
+"""Where the models' files are, and seeded inputs for them."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.timing import Skip, require
+
+PUBLISHED = {
+    "minilm": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
+    "minilm-int8": ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
+    "piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
+}
+
+
+def folder():
+    return Path(os.environ.get("SDJAX_MODELS", "~/.cache/sdjax-tests")).expanduser()
+
+
+def path_of(name):
+    """A published ONNX file, or one that tools/export_torch_models.py has written."""
+    if name in PUBLISHED:
+        require("huggingface_hub")
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+        cached = try_to_load_from_cache(*PUBLISHED[name])
+        return cached if isinstance(cached, str) else hf_hub_download(*PUBLISHED[name])
+    if not (path := folder() / f"{name}.onnx").exists():
+        raise Skip(f"there is no {path.name}; run tools/export_torch_models.py")
+    return str(path)
+
+
+def sentences(batch, length, seed=0):
+    """MiniLM's inputs, with up to half of each row masked."""
+    rng = np.random.default_rng(seed)
+    return {
+        "input_ids": rng.integers(0, 30522, (batch, length)),
+        "attention_mask": np.int64(np.arange(length) < rng.integers(length // 2, length + 1, (batch, 1))),
+        "token_type_ids": np.zeros((batch, length), np.int64),
+    }
+
+
+def images(batch, size=224):
+    return {"pixel_values": np.random.default_rng(0).standard_normal((batch, 3, size, size), np.float32)}
+
+
+def phonemes(length):
+    """Piper's inputs, with its noise turned off so that results can be compared."""
+    ids = np.random.default_rng(0).integers(1, 100, (1, length))
+    return {"input": ids, "input_lengths": np.int64([length]), "scales": np.float32([0, 1, 0])}

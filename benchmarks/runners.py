@@ -1,0 +1,51 @@
+"""Each way to run a model's file, as a function from NumPy feeds to the first NumPy result."""
+
+import functools
+
+import numpy as np
+
+from benchmarks.timing import race, require
+
+ONNX_RUNTIME, BY_HAND, UNOPTIMISED, ERROR = "ONNX Runtime", "Hand-written JAX", "`optimize=False`", "Error"
+
+
+# Each imports only what it needs, since `startup` measures fresh processes.
+def by_sdjax(source, **options):
+    import sdjax
+
+    model = sdjax.load(source, **options)
+    return lambda feeds: next(iter(model.output(feeds).values()))
+
+
+def by_onnxruntime(source):
+    require("onnxruntime")
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(source, providers=["CPUExecutionProvider"])
+    return lambda feeds: session.run(None, feeds)[0]
+
+
+def by_hand(module, path):
+    import jax
+
+    weights = jax.device_put(module.read_weights(path))
+    return lambda feeds: np.asarray(module.apply(weights, **feeds))
+
+
+def difference(found, expected):
+    """The largest difference, over the largest value."""
+    assert found.shape == expected.shape, f"{found.shape} is not {expected.shape}"
+    return np.abs(np.float64(found) - expected).max() / np.abs(expected).max()
+
+
+def compare(table, label, runners, feeds, tolerance, per=1):
+    """Check that all agree with the first peer, time them, and add the row. It gives the times."""
+    contestants = {name: functools.partial(run, feeds) for name, run in runners.items()}
+    results = {name: run() for name, run in contestants.items()}
+    judge = next((name for name in results if name != "sdjax"), "sdjax")
+    errors = {name: difference(result, results[judge]) for name, result in results.items()}
+    for name, error in errors.items():
+        assert error <= tolerance, f"{name} differs from {judge} by {error:.1e} of the largest value"
+    times = race(contestants, per)
+    table.race_row(label, times, {ERROR: f"{errors['sdjax']:.0e}"} if judge != "sdjax" else {})
+    return times
