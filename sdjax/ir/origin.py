@@ -16,7 +16,14 @@ class SourceLine(NamedTuple):
 
     def __str__(self) -> str:
         text = linecache.getline(self.file, self.line).strip()
-        return f"built at {os.path.basename(self.file)}:{self.line}" + (f":  {text}" if text else "")
+        return f"built at {_short_name(self.file)}:{self.line}" + (f":  {text}" if text else "")
+
+
+def _short_name(file: str) -> str:
+    """A notebook's cell goes by its number, as in IPython's tracebacks, since its file is named by a hash."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    label = getattr(getattr(shell, "compile", None), "format_code_name", lambda _: None)(file)
+    return label[1] if label else os.path.basename(file)
 
 
 class ForeignNode(NamedTuple):
