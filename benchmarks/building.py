@@ -5,8 +5,9 @@ import time
 import numpy as np
 
 import sdjax
+from benchmarks.tables import Table, duration
 
-LENGTHS = (2_000, 20_000)
+LENGTHS, COLUMN = (2_000, 20_000), "For each op, best of 5"
 
 
 def chain(length):
@@ -19,11 +20,12 @@ def chain(length):
 
 def main():
     chain(4)  # the first use of each op's signature is traced, and later ones are looked up
-    for length in LENGTHS:
-        times = []
-        for _ in range(5):
-            start = time.perf_counter()
-            last = chain(length)
-            times.append(time.perf_counter() - start)
-        print(f"{f'Building {length:,} ops':<34}{1e6 * min(times) / length:9.1f} microseconds an op", flush=True)
-    assert last.shape == (None, 4)
+    with Table("Building a chain", COLUMN) as table:
+        for length in LENGTHS:
+            times = []
+            for _ in range(5):
+                start = time.perf_counter()
+                last = chain(length)
+                times.append(time.perf_counter() - start)
+            assert last.shape == (None, 4)
+            table.add(f"{length:,} ops", {COLUMN: duration(min(times) / length)})

@@ -17,12 +17,16 @@ def by_sdjax(source, **options):
     return lambda feeds: next(iter(model.output(feeds).values()))
 
 
-def by_onnxruntime(source):
+def session(source):
     require("onnxruntime")
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(source, providers=["CPUExecutionProvider"])
-    return lambda feeds: session.run(None, feeds)[0]
+    return onnxruntime.InferenceSession(source, providers=["CPUExecutionProvider"])
+
+
+def by_onnxruntime(source):
+    run = session(source).run
+    return lambda feeds: run(None, feeds)[0]
 
 
 def by_hand(module, path):

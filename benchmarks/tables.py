@@ -62,15 +62,15 @@ class Table(contextlib.AbstractContextManager):
             self.note(f"FAILED {name}: {type(error).__name__}.")
             self.failed = True
 
-    def enter(self, makers):
-        """The contestants that can run here and are wanted, each made by its function."""
+    def enter(self, makers, *arguments):
+        """The contestants that can run here and are wanted, each made by its function from the arguments."""
         contestants = {}
         for name, make in makers.items():
             if name == "sdjax":
-                contestants[name] = make()
+                contestants[name] = make(*arguments)
             elif not any(part.lower() in name.lower() for part in settings.without):
                 with self.attempt(name):
-                    contestants[name] = make()
+                    contestants[name] = make(*arguments)
         return contestants
 
     def __exit__(self, kind, *_):

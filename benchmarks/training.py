@@ -105,7 +105,7 @@ def check(trainers, batch):
 
 
 def compare(table, network):
-    trainers = table.enter({name: functools.partial(make, network) for name, make in TRAINERS.items()})
+    trainers = table.enter(TRAINERS, network)
     batches = network.batches()
     check(trainers, batches[0])
     times = race({name: functools.partial(train, batches) for name, train in trainers.items()}, per=len(batches))

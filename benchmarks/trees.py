@@ -1,6 +1,5 @@
 """A random forest: sdjax against ONNX Runtime."""
 
-import functools
 
 import numpy as np
 import onnx
@@ -47,6 +46,6 @@ def main():
     source, rows = forest(rng), rng.standard_normal((10_000, FEATURES), np.float32)
     makers = {"sdjax": runners.by_sdjax, ONNX_RUNTIME: runners.by_onnxruntime}
     with Table(f"A forest of {TREES} trees", "sdjax", ONNX_RUNTIME, ERROR) as table:
-        loaded = table.enter({name: functools.partial(make, source) for name, make in makers.items()})
+        loaded = table.enter(makers, source)
         for count in (1, len(rows)):
             runners.compare(table, f"Batch {count:,}", loaded, {"x": rows[:count]}, 1e-5)
