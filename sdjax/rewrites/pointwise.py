@@ -1,0 +1,39 @@
+"""Convolutions as matrix products, where the windows are single cells or are few."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from sdjax.rewrites.editor import Editor, Job, rewrite
+from sdjax.rewrites.primitives import CONVOLUTION, Convolution
+from sdjax.rewrites.trace import Atom, Equation, Trace
+
+_MOST_TAPS = 9
+_FEW_WINDOWS = [64]
+
+
+def convolutions_as_products(trace: Trace, job: Job) -> Trace:
+    return rewrite(trace, job, _rule, CONVOLUTION)
+
+
+def _rule(edit: Editor, equation: Equation) -> Atom | None:
+    if (conv := Convolution.of(equation)) is None or conv.groups != 1:
+        return None
+    x, w = equation.invars
+    taps, (*cells, outputs) = math.prod(conv.kernel), equation.outvars[0].aval.shape
+    few = taps <= _MOST_TAPS and math.prod(cells) <= _FEW_WINDOWS[0]
+    if taps > 1 and not few:
+        return None
+    edit.note("convolution as a product")
+    return edit.emit(_product, x, w, conv=conv)
+
+
+def _product(x: Any, w: Any, conv: Convolution) -> Any:
+    padded = conv.padded(x)
+    if math.prod(conv.kernel) > 1:
+        padded = lax.optimization_barrier(padded)
+    rows = jnp.concatenate(conv.taps(padded), -1)
+    y = lax.dot(rows.reshape(-1, rows.shape[-1]), w.reshape(-1, w.shape[-1]), precision=conv.precision)
+    return y.reshape(*rows.shape[:-1], -1)

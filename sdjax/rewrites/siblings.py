@@ -1,0 +1,50 @@
+"""One product for several that multiply the same operand by weights, such as attention's queries, keys and values."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from sdjax.rewrites.editor import Editor, Job
+from sdjax.rewrites.panels import weight_matrix
+from sdjax.rewrites.primitives import PRODUCT, is_float32
+from sdjax.rewrites.trace import Atom, Equation, Trace, Var
+
+
+def merge_siblings(trace: Trace, job: Job) -> Trace:
+    if not (trace.weights and trace.has(PRODUCT)):
+        return trace
+    families: dict[Hashable, list[tuple[Var, Atom]]] = {}
+
+    def find(edit: Editor, equation: Equation) -> None:
+        if equation.primitive.name == PRODUCT and is_float32(equation) and (w := weight_matrix(edit, equation)):
+            families.setdefault((equation.invars[0], equation.params["precision"]), []).append((equation.outvars[0], w))
+
+    edit = Editor(trace, job)
+    trace = edit.run(find)
+    family_of = {result: family for family in families.values() if len(family) > 1 for result, _ in family}
+    if not family_of:
+        return trace
+    # The first of a family needs the weights of all.
+    steady = [each for each in trace.equations if edit.is_steady(*each.invars)]
+    varying = [each for each in trace.equations if not edit.is_steady(*each.invars)]
+    done: dict[Var, Atom] = {}
+
+    def rule(edit: Editor, equation: Equation) -> Atom | None:
+        if (result := equation.outvars[0]) not in family_of:
+            return None
+        if result not in done:
+            results, weights = zip(*family_of[result], strict=True)
+            parts = edit.emit(_products, equation.invars[0], *weights, precision=equation.params["precision"])
+            done.update(zip(results, parts, strict=True))
+        edit.note("sibling products merged")
+        return done[result]
+
+    return Editor(replace(trace, equations=steady + varying), job).run(rule)
+
+
+def _products(x: Any, *weights: Any, precision: Any) -> list[Any]:
+    y = jnp.matmul(x, jnp.concatenate(weights, 1), precision=precision)
+    return list(lax.split(y, [w.shape[1] for w in weights], y.ndim - 1))

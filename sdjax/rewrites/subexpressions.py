@@ -1,0 +1,41 @@
+"""Computing once what is computed twice. XLA would too, but the other passes must see what is shared."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from sdjax.rewrites.editor import Editor, Job
+from sdjax.rewrites.trace import Equation, Trace, Var, is_literal
+
+_REPORTED = ("dot_general", "conv_general_dilated")
+
+
+def merge_subexpressions(trace: Trace, job: Job) -> Trace:
+    seen: dict[Hashable, list[Var]] = {}
+
+    def rule(edit: Editor, equation: Equation) -> list[Var] | None:
+        first = seen.setdefault(identity(equation, lambda var: var), equation.outvars)
+        if first is equation.outvars:
+            return None
+        if equation.primitive.name in _REPORTED:
+            edit.note("common subexpressions")
+        return first
+
+    return Editor(trace, job).run(rule)
+
+
+def identity(equation: Equation, name: Callable[[Var], Hashable]) -> Hashable:
+    """Equal for two equations only if they give the same results. `name` identifies the variables that they read."""
+    operands = [contents(atom.val, atom.aval) if is_literal(atom) else name(atom) for atom in equation.invars]
+    key = (equation.primitive, *operands, *sorted(equation.params.items()))
+    try:
+        hash(key)
+    except TypeError:
+        return object()
+    return key
+
+
+def contents(value: Any, aval: Any) -> Hashable:
+    """By its bytes, since 0.0 equals -0.0 and NaN does not equal itself."""
+    return aval, np.asarray(value).tobytes()

@@ -1,0 +1,131 @@
+"""A traced program as a flat list of equations, and the ways from and to JAX's own form."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+from jax.extend import core
+
+Var: TypeAlias = Any
+Atom: TypeAlias = Any  # a variable, or a literal scalar
+Equation: TypeAlias = Any
+
+_WITH_OWN_GRADIENTS = ("custom_jvp_call", "custom_vjp_call")
+_UNNAMED = core.DebugInfo("sdjax", "the optimised program", None, None)
+
+
+@dataclass(frozen=True)
+class Trace:
+    inputs: Sequence[Var]
+    equations: Sequence[Equation]
+    outputs: Sequence[Atom]
+    constants: dict[Var, Any] = field(default_factory=dict)
+    weights: frozenset[Var] = frozenset()  # the inputs that seldom change, so that work on them alone is free
+
+    def has(self, *primitives: str) -> bool:
+        return any(equation.primitive.name in primitives for equation in self.equations)
+
+    def uses(self) -> Counter[Var]:
+        return Counter(variables((*(atom for each in self.equations for atom in each.invars), *self.outputs)))
+
+    def closed(self) -> Any:
+        jaxpr = core.Jaxpr(
+            list(self.constants), list(self.inputs), list(self.outputs), list(self.equations), debug_info=_UNNAMED
+        )
+        return core.ClosedJaxpr(jaxpr, list(self.constants.values()))
+
+    def __call__(self, *arrays: Any) -> list[Any]:
+        return core.jaxpr_as_fun(self.closed())(*arrays)
+
+
+def is_literal(atom: Atom) -> bool:
+    return isinstance(atom, core.Literal)
+
+
+def variables(atoms: Iterable[Atom]) -> list[Var]:
+    return [atom for atom in atoms if not isinstance(atom, core.Literal)]
+
+
+def fresh(like: Atom, shape: Sequence[int] | None = None) -> Var:
+    """A new variable of the same type, or of another shape."""
+    aval = like.aval
+    if shape is not None:
+        aval = aval.update(shape=tuple(shape), sharding=aval.sharding.update(spec=jax.P(*[None] * len(shape))))
+    return core.Var(aval)
+
+
+def size_in_bytes(atom: Atom) -> int:
+    return atom.aval.size * atom.aval.dtype.itemsize
+
+
+def is_ordinary(closed: Any) -> bool:
+    """Whether a program is pure and works on whole arrays of known sizes, as the passes take for granted."""
+    jaxpr = closed.jaxpr
+    avals = [var.aval for var in (*jaxpr.constvars, *jaxpr.invars)]
+    if jaxpr.effects or jaxpr.is_high or not jax.sharding.get_abstract_mesh().empty:
+        return False
+    return all(
+        isinstance(aval, jax.core.ShapedArray)
+        and all(isinstance(size, int | np.integer) for size in aval.shape)
+        and aval.sharding.mesh.empty
+        for aval in avals
+    )
+
+
+def flatten(closed: Any, final: bool) -> Trace:
+    """The program with its calls inlined. If it is `final`, nobody will differentiate it, so gradient rules go too."""
+    inputs, equations, constants = [fresh(var) for var in closed.jaxpr.invars], list[Equation](), dict[Var, Any]()
+    return Trace(inputs, equations, splice(closed, inputs, equations.append, constants, final), constants)
+
+
+def splice(
+    closed: Any,
+    arguments: Sequence[Atom],
+    append: Callable[[Equation], None],
+    constants: dict[Var, Any],
+    final: bool,
+    source: Any = None,
+) -> list[Atom]:
+    """Append a copy of a program's equations, which takes `arguments`, and return its results."""
+    jaxpr = closed.jaxpr
+    names = dict(zip(jaxpr.invars, arguments, strict=True))
+    for var, value in zip(jaxpr.constvars, closed.consts, strict=True):
+        names[var] = fresh(var)
+        constants[names[var]] = value
+
+    def read(atoms: Sequence[Atom]) -> list[Atom]:
+        return [atom if isinstance(atom, core.Literal) else names[atom] for atom in atoms]
+
+    for equation in jaxpr.eqns:
+        operands, origin = read(equation.invars), source or equation.source_info
+        if (called := _called(equation, final)) is not None:
+            results = splice(called, operands, append, constants, final, origin)
+        elif final and equation.primitive.name == "stop_gradient":
+            results = operands
+        else:
+            results = [fresh(var) for var in equation.outvars]
+            append(equation.replace(invars=operands, outvars=results, source_info=origin))
+        names.update(zip(equation.outvars, results, strict=True))
+    return read(jaxpr.outvars)
+
+
+def _called(equation: Equation, final: bool) -> Any:
+    name, params = equation.primitive.name, equation.params
+    if name == "jit":
+        shardings = (*params["in_shardings"], *params["out_shardings"])
+        return None if any(isinstance(each, jax.sharding.Sharding) for each in shardings) else params["jaxpr"]
+    return params["call_jaxpr"] if final and name in _WITH_OWN_GRADIENTS else None
+
+
+def scan_sizes(equation: Equation) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried. JAX 0.12 keeps these as trees."""
+    params = equation.params
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    constants, carried, _ = params["ft_in"].unpack()
+    return len(constants), len(carried)
