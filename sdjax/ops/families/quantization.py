@@ -122,9 +122,10 @@ def _product(x: Array, y: Array, x_zero: Array | None, y_zero: Array | None) -> 
         return xp.matmul(_centered(x, x_zero), _centered(y, y_zero))
     (x, x_zero), (y, y_zero), depth = _signed(x, x_zero), _signed(y, y_zero), x.shape[-1]
     # A row of ones sums the columns of y in the same pass, which is far quicker than a reduction of its own.
-    ones = xp.ones((*x.shape[:-2], 1, depth), _INT8)
-    sums = xp.matmul(xp.concatenate([x, ones], -2), y, preferred_element_type=_INT32)
-    rows = x.sum(-1, _INT32, keepdims=True) - depth * x_zero
+    x = xp.concatenate([x, xp.ones((*x.shape[:-2], 1, depth), _INT8)], -2)
+    sums = xp.matmul(x, y, preferred_element_type=_INT32)
+    # To reduce the rows of x, XLA would first write them out as int32.
+    rows = xp.matmul(x, xp.ones((depth, 1), _INT8), preferred_element_type=_INT32)[..., :-1, :] - depth * x_zero
     return sums[..., :-1, :] - x_zero * sums[..., -1:, :] - rows * y_zero
 
 
