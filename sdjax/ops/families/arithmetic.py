@@ -143,7 +143,8 @@ def pow_(x: Known, y: Known) -> Array:
 def pow_as_base(x: Known, y: Loose) -> Array:
     """`pow` in the dtype of x, whatever that of y. An integer x is rounded toward zero."""
     if is_float(x.dtype):
-        return pow_(x, y.astype(x.dtype))
+        base = widened(x)  # 16 bits would round the exponent, and make an odd one even
+        return pow_(base, y.astype(base.dtype)).astype(x.dtype)
     if is_float(y.dtype):
         wide = available(FLOAT64)
         return pow_(x.astype(wide), y.astype(wide)).astype(x.dtype)

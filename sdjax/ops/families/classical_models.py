@@ -11,6 +11,7 @@ from jax.scipy.special import ndtri
 from sdjax.ir.dtypes import FLOAT32
 from sdjax.ops.context import index_dtype, require, widened, xp
 from sdjax.ops.families.arithmetic import true_divide
+from sdjax.ops.families.creation import one_hot
 from sdjax.ops.families.distances import norm1, norm2
 from sdjax.ops.families.framing import as_rows, pad_axes
 from sdjax.ops.families.reductions import reduce_max
@@ -45,7 +46,7 @@ def mark_categories(positions: Index, count: int, *, allow_unknown: bool = True)
     need_sizes([count])
     if not allow_unknown:
         require(positions < count, "got a category that it does not know")
-    return (xp.asarray(positions)[..., None] == xp.arange(count, dtype=positions.dtype)).astype(FLOAT32)
+    return one_hot(positions, count)
 
 
 @op()
