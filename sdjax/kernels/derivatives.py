@@ -32,7 +32,7 @@ def with_rules(function: Function, pushforward: Pushforward, pullback: Pullback)
     ruled = jax.custom_jvp(_in_this_scope(lambda *xs: tuple(function(*xs))))
 
     def jvp(xs: Arrays, dxs: Arrays) -> tuple[Arrays, Arrays]:
-        ys, count = _sealed(ruled, *xs), len(xs)
+        ys, count = sealed(ruled, *xs), len(xs)
         moving = [inexact(x) and not isinstance(dx, SymbolicZero) for x, dx in zip(xs, dxs, strict=True)]
         floats = [inexact(y) for y in ys]
 
@@ -56,7 +56,7 @@ def with_rules(function: Function, pushforward: Pushforward, pullback: Pullback)
 def differentiated_as(function: Function, twin: Function) -> Function:
     """`function`, with the derivatives of a `twin` that computes the same."""
     ruled, twin = jax.custom_jvp(_in_this_scope(lambda *xs: tuple(function(*xs)))), _in_this_scope(twin)
-    ruled.defjvp(lambda xs, dxs: (_sealed(ruled, *xs), tuple(jax.jvp(twin, xs, dxs)[1])))
+    ruled.defjvp(lambda xs, dxs: (sealed(ruled, *xs), tuple(jax.jvp(twin, xs, dxs)[1])))
     return ruled
 
 
@@ -80,7 +80,7 @@ def _in_this_scope(function: Callable[..., Any]) -> Callable[..., Any]:
     return scoped
 
 
-def _sealed(ruled: Function, *xs: Any) -> Arrays:
+def sealed(ruled: Function, *xs: Any) -> Arrays:
     """`ruled(*xs)`, as a primitive that JAX cannot inline where that would lose the function's rules."""
     if not SCAN_DROPS_RULES or not any(isinstance(x, jax.core.Tracer) for x in xs):
         return ruled(*xs)
@@ -147,7 +147,7 @@ def _unseal(*xs: Any, function: Function, types: Arrays) -> Arrays:
 
 
 def _batch_sealed(xs: Arrays, axes: Arrays, *, function: Function, types: Arrays) -> Any:
-    return _sealed(jax.vmap(function, tuple(axes)), *xs), [0] * len(types)
+    return sealed(jax.vmap(function, tuple(axes)), *xs), [0] * len(types)
 
 
 _seal = Primitive("sdjax_sealed")

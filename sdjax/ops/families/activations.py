@@ -131,7 +131,9 @@ def log_sigmoid(x: Float) -> Array:
 @op("nn", "op")
 def softplus(x: Float) -> Array:
     """log(1 + exp(x)), without its overflow."""
-    return jax.nn.softplus(widened(x)).astype(x.dtype)
+    # Each side is smooth up to 0, so every derivative is right without `jax.nn.softplus`'s rule, which a scan may drop.
+    wide = widened(x)
+    return (xp.where(wide > 0, wide, 0) + xp.log1p(xp.exp(xp.where(wide > 0, -wide, wide)))).astype(x.dtype)
 
 
 @op("nn", "op")

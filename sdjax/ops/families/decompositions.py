@@ -1,12 +1,15 @@
 """Decompositions, determinants and solvers, for matrices in the last two axes. They compute in float32 or wider."""
 
+import functools
 import math
 
+import jax
 import numpy as np
 from jax import lax
 
 from sdjax.ir.dtypes import DType
 from sdjax.ir.errors import ArgumentError
+from sdjax.kernels.derivatives import sealed
 from sdjax.ops.context import require, widened, xp
 from sdjax.ops.geometry import clash, need_rank, need_shape
 from sdjax.ops.problems import Problem, dtype_problem, shape_problem
@@ -178,4 +181,22 @@ def lstsq(matrix: Float, rhs: Float, l2_regularizer: float = 0.0, fast: bool = T
         a = xp.concatenate([a, xp.broadcast_to(ridge, a.shape[:-2] + ridge.shape)], -2)
     # JAX's own cut-off grows with the rows, and in float32 drops real directions of a long table.
     cutoff = 2 * math.sqrt(rows + columns) * float(np.finfo(a.dtype).eps)
-    return _like(rhs, xp.linalg.pinv(a, rtol=cutoff)[..., :rows] @ b)
+    return _like(rhs, _pseudo_inverse(a, cutoff)[..., :rows] @ b)
+
+
+# If a scan dropped JAX's own rule, the derivative would be that of an SVD, which is NaN at equal singular values.
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _pseudo_inverse(a: Array, cutoff: float) -> Array:
+    return jax.numpy.linalg.pinv(a, rtol=cutoff)
+
+
+@_pseudo_inverse.defjvp
+def _pseudo_inverse_jvp(cutoff: float, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """Golub and Pereyra's formula, with no square of the longer side."""
+    (a,), (da,) = primals, tangents
+    (p,) = sealed(lambda a: (_pseudo_inverse(a, cutoff),), a)
+    tall = a.shape[-2] >= a.shape[-1]
+    a, da, q = (a, da, p) if tall else (a.mT, da.mT, p.mT)
+    turned = (da.mT @ q.mT) @ q
+    dq = (q @ q.mT) @ (da.mT - (da.mT @ a) @ q) + turned - (q @ a) @ turned - (q @ da) @ q
+    return p, dq if tall else dq.mT

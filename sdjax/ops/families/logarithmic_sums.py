@@ -5,6 +5,7 @@ import math
 from jax import lax
 
 from sdjax.ops.context import widened, xp
+from sdjax.ops.families.activations import softplus
 from sdjax.ops.families.reductions import floating, reduce_sum
 from sdjax.ops.geometry import one_axis
 from sdjax.ops.registry import op
@@ -19,8 +20,9 @@ def log_sum(x: Real, axis: Static[Axes] = None, *, keepdims: bool = False) -> Ar
 
 def _log_add_exp(a: Array, b: Array) -> Array:
     """With a gradient of 0, and not NaN, where both are -inf."""
-    empty = (a == -math.inf) & (b == -math.inf)
-    return xp.where(empty, -math.inf, xp.logaddexp(xp.where(empty, 0, a), xp.where(empty, 0, b)))
+    high, low = xp.where(a > b, a, b), xp.where(a > b, b, a)
+    gap = xp.where(xp.isinf(high) & (a == b), -math.inf, low - high)
+    return xp.where(xp.isneginf(high) & (a == b), -math.inf, high + softplus(gap))
 
 
 @op()

@@ -6,6 +6,7 @@ import jax
 
 from sdjax.ir.errors import ArgumentError
 from sdjax.ops.context import widened, xp
+from sdjax.ops.families.activations import softplus
 from sdjax.ops.families.arithmetic import abs_
 from sdjax.ops.families.moments import x_log_y
 from sdjax.ops.families.sorting import class_positions
@@ -42,7 +43,7 @@ def _errors(labels: Array, predictions: Array) -> Array:
 
 
 def _binary_cross_entropy(y: Array, z: Array, positive_weight: Array | int = 1) -> Array:
-    return positive_weight * y * jax.nn.softplus(-z) + (1 - y) * jax.nn.softplus(z)
+    return positive_weight * y * softplus(-z) + (1 - y) * softplus(z)
 
 
 def _cross_entropy(y: Array, z: Array, axis: int) -> Array:

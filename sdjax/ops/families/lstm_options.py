@@ -9,7 +9,7 @@ from jax import lax
 from sdjax.ir.enums import Choice
 from sdjax.ir.errors import ArgumentError
 from sdjax.ops.context import xp
-from sdjax.ops.families.activations import relu
+from sdjax.ops.families.activations import relu, softplus
 from sdjax.ops.problems import Problem
 from sdjax.ops.signature import Array
 
@@ -74,7 +74,7 @@ _FORMULAS: dict[LSTMActivations, tuple[Callable[..., Array], tuple[float, ...]]]
     LSTMActivations.HARD_SIGMOID: (lambda x: xp.clip(0.2 * x + 0.5, 0, 1), ()),
     LSTMActivations.ELU: (jax.nn.elu, (1.0,)),
     LSTMActivations.SOFTSIGN: (jax.nn.soft_sign, ()),
-    LSTMActivations.SOFTPLUS: (jax.nn.softplus, ()),
+    LSTMActivations.SOFTPLUS: (softplus, ()),
 }
 
 

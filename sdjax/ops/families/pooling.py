@@ -11,6 +11,7 @@ from jax import lax
 
 from sdjax.ir.dtypes import is_float
 from sdjax.ir.errors import ArgumentError
+from sdjax.kernels.derivatives import sealed
 from sdjax.ops.context import index_dtype, widened
 from sdjax.ops.geometry import one_axis
 from sdjax.ops.problems import Problem
@@ -76,7 +77,9 @@ def _maximum_jvp(pool: _Pool, primals: tuple[Array], tangents: tuple[Array]) -> 
     winners, spatial = _winners(primals[0], pool), pool.layout.spatial
     tangent, positions = (lax.collapse(each, spatial[0], spatial[-1] + 1) for each in (tangents[0], winners))
     picked = jnp.take_along_axis(tangent, positions, spatial[0], mode="fill", fill_value=0)
-    return _maximum(primals[0], pool), picked.reshape(winners.shape)
+    if max(pool.window.dilation) == 1:  # JAX's own rule will do, should a scan drop this one
+        return _maximum(primals[0], pool), picked.reshape(winners.shape)
+    return sealed(lambda x: (_maximum(x, pool),), *primals)[0], picked.reshape(winners.shape)
 
 
 def _average(x: Array, pool: _Pool, count_include_pad: bool) -> Array:

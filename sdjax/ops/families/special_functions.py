@@ -9,6 +9,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.scipy import special
 
+from sdjax.kernels.derivatives import sealed
 from sdjax.ops.context import widened
 from sdjax.ops.geometry import broadcastable
 from sdjax.ops.registry import op
@@ -75,13 +76,19 @@ def _betainc_jvp(primals: tuple[Array, Array, Array], tangents: tuple[Any, ...])
     slopes: list[Callable[[], Array]] = [
         lambda: jax.jvp(lambda a: _beta_fraction(a, b, x), (a,), (jnp.ones_like(a),))[1],
         lambda: jax.jvp(lambda b: _beta_fraction(a, b, x), (b,), (jnp.ones_like(b),))[1],
-        lambda: jnp.exp(special.xlogy(a - 1, x) + special.xlog1py(b - 1, -x) - special.betaln(a, b)),
+        lambda: _beta_density(a, b, x),
     ]
     terms = [slope() * dot for slope, dot in zip(slopes, tangents, strict=True) if not isinstance(dot, SymbolicZero)]
-    return _betainc(a, b, x), sum(terms[1:], terms[0])
+    return sealed(lambda *xs: (_betainc(*xs),), a, b, x)[0], sum(terms[1:], terms[0])
 
 
 _betainc.defjvp(_betainc_jvp, symbolic_zeros=True)
+
+
+def _beta_density(a: Array, b: Array, x: Array) -> Array:
+    """Without `xlogy`, whose derivative at a = 1 is wrong once a scan has dropped its rule."""
+    near, far = jnp.log(jnp.where((a == 1) & (x == 0), 1, x)), jnp.log1p(jnp.where((b == 1) & (x == 1), 0, -x))
+    return jnp.exp((a - 1) * near + (b - 1) * far - special.betaln(a, b))
 
 
 def _beta_fraction(a: Array, b: Array, x: Array) -> Array:
