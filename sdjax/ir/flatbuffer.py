@@ -14,9 +14,9 @@ from sdjax.ir.errors import ModelFileError
 class Buffer:
     """One FlatBuffer. Tables may share their parts, so what is read from it is limited as a whole."""
 
-    def __init__(self, data: Any, label: str, max_tables: int = 10_000_000) -> None:
+    def __init__(self, data: Any, label: str) -> None:
         self.data, self.label = memoryview(data).cast("B"), label
-        self._tables, self._max_tables = 0, max_tables
+        self._tables = len(self.data) // 4  # each is reached through an offset of its own, unless they are shared
         self._text = 64 * len(self.data) + 2**24
 
     def root(self) -> Table:
@@ -53,9 +53,9 @@ class Buffer:
             raise self.damaged("a string is not UTF-8") from None
 
     def count_table(self) -> None:
-        self._tables += 1
-        if self._tables > self._max_tables:
-            raise ModelFileError(f"{self.label} has more than max_tables={self._max_tables} tables.")
+        self._tables -= 1
+        if self._tables < 0:
+            raise self.damaged("it repeats its tables without end")
 
 
 class Table:
