@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-full test-install test-models test-tensorflow test-java gpu fuzz lint format generate bench
+.PHONY: demo test test-full test-install test-models test-tensorflow test-java gpu fuzz lint format generate docs notebooks bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -50,6 +50,12 @@ format: $(VENV)/.dev
 generate: $(VENV)/.demo
 	$(BIN)/python tools/generate.py
 
+docs: $(VENV)/.docs
+	NO_MKDOCS_2_WARNING=1 $(BIN)/python -m mkdocs build --strict
+
+notebooks: $(VENV)/.notebooks
+	$(BIN)/python -m tools.notebooks $(ARGS)
+
 bench: $(VENV)/.test
 	$(BIN)/python -m benchmarks $(ARGS)
 
@@ -57,6 +63,9 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "sdjax needs Python 3.11 or later: make PYTHON=...")'
 	$(PYTHON) -m venv $(VENV)
 
-$(addprefix $(VENV)/.,demo test dev test-torch test-tensorflow): $(VENV)/.%: pyproject.toml | $(BIN)/pip
+# The extras that another one includes need no install of their own.
+WITHIN_test := demo notebooks
+WITHIN_dev := demo docs notebooks test
+$(addprefix $(VENV)/.,demo docs notebooks test dev test-torch test-tensorflow): $(VENV)/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
-	@touch $@
+	@touch $@ $(addprefix $(VENV)/.,$(WITHIN_$*))

@@ -13,7 +13,7 @@ _marked: dict[Graph, list[Value]] = {}  # in the running cell: each graph's loss
 
 
 def watch_losses(graph: Graph, earlier: Sequence[Value]) -> None:
-    """Call this after adding a loss to `earlier`. It waits for the cell's end, since the cell may yet set the losses."""
+    """Call this after adding a loss to `earlier`. It waits for the end of the cell, which may yet set the losses."""
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     if shell is None:
         return

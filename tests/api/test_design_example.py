@@ -1,4 +1,4 @@
-"""The example that defines the public API, and the one in the README."""
+"""The example that defines the public API, and the demo."""
 
 import re
 import subprocess
@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import optax
-import pytest
 from scipy import special
 from sklearn.datasets import load_digits
 
@@ -51,20 +50,6 @@ def test_build_train_and_run(capsys, tmp_path):
     assert history.losses == sorted(history.losses, reverse=True)
     assert np.mean(probs.argmax(-1) == digits) > 0.8
     assert re.findall(r"iteration (\d+)", capsys.readouterr().out) == ["50", "100"]
-
-
-@pytest.mark.parametrize(
-    "page",
-    sorted(
-        p.relative_to(ROOT).as_posix()
-        for p in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-        if "```python\n" in p.read_text("utf-8")
-    ),
-)
-def test_python_blocks_of_the_docs_run(page, tmp_path):
-    """Blocks that need a file of the reader's are marked `py`, and not `python`."""
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
-    assert run_python("-c", "\n".join([*blocks, "print('finished')"]), cwd=tmp_path).endswith("finished\n")
 
 
 def test_demo_learns_the_digits_and_survives_without_a_network(tmp_path, monkeypatch):

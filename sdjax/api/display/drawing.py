@@ -1,5 +1,6 @@
 """A graph as SVG. Text and lines take the page's own colour and fills are translucent, so any theme suits it."""
 
+import base64
 import html
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -13,13 +14,23 @@ _COLOURS = {"input": "#2f9e5b", "op": "#8a8f98", "scope": "#3f83f8", "output": "
 _FONT, _LINE, _PADDING, _MARGIN = 12, 15, 7, 4
 _LETTER = 0.61 * _FONT  # the width of one in a monospaced font
 _LONGEST = 44  # letters in a line
+_STYLE = 'style="max-width:none"'
+# It reaches the whole page, where other outputs may have lost their <svg>.
+_WHERE_TRUSTED = "<style>.sdjax:has(svg){display:block!important}.sdjax:has(svg)+img{display:none!important}</style>"
 
 
 class Drawing(str):
     """The SVG text that `sd.draw()` gives. A notebook shows it as a picture."""
 
     def _repr_html_(self) -> str:
-        return f'<div style="overflow:auto">{self}</div>'
+        # A notebook that is not trusted, as any just downloaded, loses its <svg> and <style> elements but keeps images.
+        # An image cannot take the page's colours, so it has paper of its own, and shows only if the style is lost.
+        on_paper = self.replace(_STYLE, 'style="background:white;color:black"', 1)
+        source = f"data:image/svg+xml;base64,{base64.b64encode(on_paper.encode()).decode()}"
+        return (
+            f'<div style="overflow:auto">{_WHERE_TRUSTED}<div class="sdjax" style="display:none">{self}</div>'
+            f'<img alt="The graph" src="{source}"></div>'
+        )
 
     def __repr__(self) -> str:
         return f"<Drawing: {len(self):,} characters of SVG>"
@@ -33,7 +44,7 @@ def draw(graph: Graph, outputs: Sequence[Value], scope: str | None = None, depth
     parts += [_box(place, place.box) for place in places if place.box]
     return Drawing(
         f'<svg xmlns="http://www.w3.org/2000/svg" role="img" width="{width:.0f}" height="{height:.0f}" '
-        f'viewBox="-{_MARGIN} -{_MARGIN} {width:.0f} {height:.0f}" style="max-width:none" fill="currentColor" '
+        f'viewBox="-{_MARGIN} -{_MARGIN} {width:.0f} {height:.0f}" {_STYLE} fill="currentColor" '
         f'font-family="monospace" font-size="{_FONT}" text-anchor="middle">{"".join(parts)}</svg>'
     )
 

@@ -23,9 +23,13 @@ def graph_html(graph: Graph, outputs: Sequence[Value]) -> str:
     head = f"<p><b>SameDiff</b>: {headline(graph)}<br>{memory(graph)}</p>"
     if len(graph.nodes) > _MOST_OPS:
         return f"<div>{head}<p>For its picture, call <code>sd.draw()</code>.</p></div>"
-    roles = {"input": graph.of_kind(VariableType.PLACEHOLDER), "output": outputs, "loss": graph.losses}
+    lists = {"input": graph.of_kind(VariableType.PLACEHOLDER), "output": outputs, "loss": graph.losses}
+    roles = {role: dict.fromkeys(values) for role, values in lists.items()}
     with waiting("inferring shapes"):
-        ends = [(role, *_cells(graph, value)) for role, values in roles.items() for value in values]
+        ends = [
+            (", ".join(role for role, values in roles.items() if value in values), *_cells(graph, value))
+            for value in dict.fromkeys(value for values in roles.values() for value in values)
+        ]
         picture = draw(graph, outputs)
     weights = [(value.kind, *_cells(graph, value)) for value in graph.values if value.stored and not value.inline]
     parts = [head, html_table(_HEAD, ends) if ends else ""]

@@ -1,0 +1,96 @@
+# `make docs` builds this. tools/manual/hooks.py adds the README, the notebooks and the generated tables.
+site_name: sdjax
+site_description: SameDiff on JAX
+use_directory_urls: false  # so that the built pages work from a folder, with no server
+hooks: [tools/manual/hooks.py]
+watch: [README.md, notebooks, sdjax]
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.footer]
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+      toggle: {icon: material/weather-night, name: Dark theme}
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+      toggle: {icon: material/weather-sunny, name: Light theme}
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: {permalink: true, toc_depth: 3}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            docstring_options: {warnings: false}  # one entry may describe several arguments
+            docstring_section_style: list
+            filters: ["!^_"]
+            inherited_members: true
+            members_order: alphabetical
+            show_bases: false
+            show_if_no_docstring: true
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
+
+validation:
+  omitted_files: warn
+  anchors: warn
+  unrecognized_links: warn
+
+nav:
+  - Home: index.md
+  - Coming from Java: from-java.md
+  - Notebooks:
+      - notebooks/1-build-train-plot.md
+      - notebooks/2-listeners-and-nan.md
+      - notebooks/3-fine-tune-minilm.md
+      - notebooks/4-tensorflow-without-tensorflow.md
+      - notebooks/5-pallas-op.md
+      - notebooks/6-inside-other-jax-code.md
+  - Building and running:
+      - graphs.md
+      - running.md
+      - control-flow.md
+      - editing.md
+      - custom-ops.md
+      - display.md
+      - command-line.md
+  - Training:
+      - training.md
+      - fine-tuning.md
+      - updaters.md
+      - listeners.md
+      - built-in-listeners.md
+      - evaluation.md
+  - Files:
+      - saving.md
+      - onnx.md
+      - onnx-quantised-and-ml.md
+      - export.md
+      - tensorflow.md
+      - java-files.md
+      - damaged-files.md
+  - Reference:
+      - API:
+          - api.md
+          - api/SameDiff.md
+          - api/sdjax.md
+          - api/sdjax.train.md
+          - api/sdjax.listeners.md
+          - api/sdjax.evaluation.md
+          - api/sdjax.importers.onnx.backend.md
+      - ops.md
+      - coverage.md
+      - java.md
+      - performance.md
+  - Developing:
+      - architecture.md
+      - adding-an-op.md

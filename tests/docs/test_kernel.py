@@ -1,0 +1,54 @@
+"""What a person sees in a real Jupyter kernel."""
+
+import re
+
+from nbformat.v4 import new_code_cell, new_notebook
+
+from tools.notebooks import execute
+
+LOSS = "loss = sd.loss.mean_squared_error(y, x * w)"
+SLOWLY = """
+import time, jax
+from sdjax.lowering import waiting
+waiting.PATIENCE = 0.05
+jax.monitoring.register_event_duration_secs_listener(lambda event, _, **__: time.sleep(0.5 * ("compile_dur" in event)))
+
+class Slow(io.BytesIO):
+    def read(self, *size):
+        time.sleep(0.25)
+        return super().read(*size)
+"""
+CELLS = {
+    "start": """import io, numpy as np, sdjax
+sd = sdjax.SameDiff()
+x, y, w = sd.placeholder("x", (None,)), sd.placeholder("y", (None,)), sd.var("w", 1.0)""",
+    "first loss": LOSS,
+    "again": LOSS,
+    "edited": "loss = sd.loss.huber_loss(y, x * w)",
+    "replaced": f"{LOSS}\nsd.set_loss_variables(loss)",
+    "marked twice": "loss.mark_as_loss();",
+    "summed on purpose": "sd.set_loss_variables(loss, (w**2).mark_as_loss())",
+    "two in one cell": f"sd.set_loss_variables([])\nfor _ in range(2):\n    {LOSS}",
+    "taken": "try:\n    sd.var('w', 2.0)\nexcept sdjax.GraphError as error:\n    print(error)",
+    "bar": """sd.training_config = sdjax.TrainingConfig(sdjax.train.Sgd(0.01), features="x", labels="y")
+data = [(np.ones(2), np.ones(2))] * 3
+history = sd.fit(data, epochs=2, listeners=sdjax.listeners.ProgressBarListener())""",
+    "slowly": SLOWLY,
+    "compiling": "_ = (x + 1).eval({'x': [1]})",
+    "loading": "_ = sdjax.load(Slow(sd.as_flat_buffers()))",
+}
+
+
+def test_a_session():
+    """It is one test, so that workers do not each start the kernel."""
+    notebook = execute(new_notebook(cells=[new_code_cell(code) for code in CELLS.values()]), SDJAX_PROGRESS="1")
+    texts = ("".join(each.get("text") or each.data["text/plain"] for each in cell.outputs) for cell in notebook.cells)
+    printed = dict(zip(CELLS, texts, strict=True))
+
+    assert [name for name, text in printed.items() if "Warning" in text] == ["again", "edited"]
+    assert "the sum of 2 tensors" in printed["again"] and "sd.set_loss_variables(loss)" in printed["again"]
+    assert "the sum of 3 tensors" in printed["edited"] and "built at In[4]:1:  loss = sd.loss.hub" in printed["edited"]
+    assert "built at In[1]:3:" in printed["taken"]
+    assert re.findall(r"epoch (\d)/2: 100%.* 3/3 .*mean loss", printed["bar"]) == ["1", "2"]
+    for activity in ("compiling", "loading"):
+        assert re.search(rf"sdjax: {activity}.*, \d+ s, done\n$", printed[activity])
