@@ -14,7 +14,8 @@ from sdjax.ops.problems import Problem, shape_problem
 from sdjax.ops.promotion import Weak, promote
 from sdjax.ops.registry import Op
 from sdjax.ops.tensor_list import TensorList
-from sdjax.ops.text import CASTS, cast_text, is_text, makes_text, misplaced_text, needs_codes, through_codes
+from sdjax.ops.text import CASTS, is_text, makes_text, misplaced_text, needs_codes, through_codes
+from sdjax.ops.text_casts import cast_text
 
 
 def apply(

@@ -81,3 +81,16 @@ def need_shape(x: Array | None, shape: Ints, wanted: str) -> None:
     else:
         reason = next(f"{a} != {b}" for a, b in zip(x.shape[::-1], shape[::-1], strict=True) if a != b)
     raise shape_problem(f"needs {wanted}, but got {{}}: {reason}", x)
+
+
+def lone(x: Array, what: str) -> Array:
+    """The one element of x, as a scalar."""
+    if x.size != 1:
+        raise shape_problem(f"needs one number as its {what}, but {{}} has {x.size}", x)
+    return x.reshape(())
+
+
+def need_product(x: Array, y: Array, columns: int, rows: int) -> None:
+    """Refuse to multiply x, whose matrices have so many `columns`, by y, unless its have as many `rows`."""
+    if reason := f"{columns} != {rows}" if columns != rows else clash(x.shape[:-2], y.shape[:-2]):
+        raise shape_problem(f"cannot multiply {{}} by {{}}: {reason}", x, y)

@@ -7,6 +7,9 @@ import sys
 import unicodedata
 from collections.abc import Callable
 
+from sdjax.ir.errors import ArgumentError
+from sdjax.ops.problems import Problem
+
 _CLASSES = {
     "d": "0-9",
     "s": r"\t\n\f\r ",
@@ -94,3 +97,11 @@ def compiled(pattern: str) -> re.Pattern[str]:
         return re.compile("".join(_translated(piece, multiline) for piece in _PIECE.findall(pattern)))
     except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(str(error)) from None
+
+
+def usable(pattern: str) -> re.Pattern[str]:
+    """`compiled`, for a rule."""
+    try:
+        return compiled(pattern)
+    except ValueError as error:
+        raise Problem(ArgumentError, f"cannot use its pattern: {error}") from None

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from sdjax.ir.types import TensorType
 from sdjax.ops.signature import Param, read_signature
@@ -23,7 +23,7 @@ class Op:
     results: int | Callable[[Mapping[str, Any]], int]
     infer: Callable[..., TensorType | tuple[TensorType, ...]] | None
     host_only: bool = False
-    strings: bool = False
+    strings: bool | Literal["coded"] = False
 
     @functools.cached_property
     def measured(self) -> str:
@@ -57,7 +57,7 @@ def op(
     results: int | Callable[[Mapping[str, Any]], int] = 1,
     infer: Callable[..., TensorType | tuple[TensorType, ...]] | None = None,
     host_only: bool = False,
-    strings: bool = False,
+    strings: bool | Literal["coded"] = False,
 ) -> Callable[[_Rule], _Rule]:
     """Register a function as the op of its name, less any trailing underscore.
 
@@ -76,7 +76,7 @@ def op(
             results, given the same by keyword.
         host_only: The rule is NumPy and Python, as one on strings must be. It needs `infer`, and has no gradient.
         strings: The rule only moves or compares elements, so they may be strings. Unless it is also `host`, it is
-            then run on integers that stand for them.
+            then run on integers that stand for them. "coded" asks that for a `host` rule too.
     """
 
     def register(rule: _Rule) -> _Rule:

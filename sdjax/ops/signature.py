@@ -51,6 +51,8 @@ Index: TypeAlias = Annotated[Array, Operand("iu", shared=False, may_be_known=Tru
 Loose: TypeAlias = Annotated[Array, Operand(shared=False, may_be_known=True)]
 Mask: TypeAlias = Annotated[Array, Operand("b", shared=False)]
 Other: TypeAlias = Annotated[Array, Operand(shared=False)]
+OwnFloat: TypeAlias = Annotated[Array, Operand("f", shared=False)]  # a float32 gain does not widen a half result
+OwnReal: TypeAlias = Annotated[Array, Operand("iuf", shared=False)]  # boxes are not rounded to suit their image
 Exact: TypeAlias = Annotated[Array, Operand(shared=False, exact=True, may_be_known=True)]
 State: TypeAlias = Annotated[Array, Operand(shared=False, assigned=True)]
 Shaped: TypeAlias = Annotated[Array, Operand(shared=False, shape_only=True)]

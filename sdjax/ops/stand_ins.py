@@ -3,23 +3,20 @@
 A kernel gets a platform in `_MEASURED_WINS` once `benchmarks/kernels.py` shows it to be faster there.
 """
 
-import math
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
 
 from sdjax.ir.dtypes import FLOAT32, DType, is_float
 from sdjax.kernels import attention, recurrence, suppression
 from sdjax.kernels.backends import BACKENDS, Backend
 from sdjax.ops.choosing import KERNELS, Kernel
-from sdjax.ops.context import settle, widened
-from sdjax.ops.families.attention import scaled_dot_product_attention
-from sdjax.ops.families.detection import suppress_by_class
-from sdjax.ops.families.recurrent import narrowed, project, start_state
+from sdjax.ops.families.attention import default_scale, scaled_dot_product_attention
+from sdjax.ops.families.recurrent import simple_layer
+from sdjax.ops.families.suppression import suppress, suppress_by_class
 from sdjax.ops.signature import Array, Ints
 
 _MEASURED_WINS: dict[str, tuple[str, ...]] = {"attention": (), "sru": (), "non_max_suppression": ()}
@@ -46,7 +43,7 @@ def _attention(
         return (scaled_dot_product_attention(*operands, causal=causal, scale=scale),)
 
     masks = [] if mask is None else [mask.reshape((1,) * (4 - mask.ndim) + mask.shape)]
-    factor = 1 / math.sqrt(q.shape[3]) if scale is None else scale
+    factor = default_scale(q.shape[3]) if scale is None else scale
     return attention.attention(twin, q, k, v, *masks, causal=causal, scale=factor)
 
 
@@ -75,31 +72,15 @@ def _multi_head_limits(backend: Backend, q: Array, k: Array, v: Array, wq: Array
     return attention.refusal(backend, q.dtype, max(q.shape[2], k.shape[2]), max(wq.shape[1], wv.shape[1]))
 
 
-def _sru(x: Array, first: Array | None, mask: Array | None, *, weights: Array, bias: Array | None) -> tuple[Array, ...]:
-    x = jnp.moveaxis(x, 2, 0)
-    x, n = x if mask is None else x * mask, x.shape[2]
-    candidate, f, r = jnp.split(project(x, weights.T, None if bias is None else jnp.pad(bias, (n, 0))), 3, -1)
-    f, r = lax.logistic(f), lax.logistic(r)
-    c = recurrence.recurrence(f, (1 - f) * candidate, start_state(first, x.shape[1:], x, "a cell state"))
-    return tuple(jnp.moveaxis(each, 0, 2) for each in narrowed((r * lax.tanh(c) + (1 - r) * widened(x), c), x))
+def _cell_states(gates: Array, candidates: Array, first: Array) -> Array:
+    return recurrence.recurrence(gates, (1 - gates) * candidates, first)
 
 
 def _sru_limits(backend: Backend, x: Array, *_: Any, **__: Any) -> str | None:
     return recurrence.refusal(backend, _computed_in(x), x.shape[2])
 
 
-def _suppression(*, strict: bool) -> Callable[..., Array]:
-    def rule(boxes: Array, scores: Array, limit: int, iou: float, least: float, *, size: Ints | None) -> Array:
-        scores, limit = lax.stop_gradient(scores.astype(_computed_in(scores))), min(limit, len(boxes))
-        order = jnp.argsort(-scores, stable=True).astype(np.int32)
-        corners, scores = jnp.take(boxes.astype(FLOAT32), order, 0, mode="clip"), jnp.take(scores, order, mode="clip")
-        low, high = jnp.minimum(corners[:, :2], corners[:, 2:]), jnp.maximum(corners[:, :2], corners[:, 2:])
-        kept = suppression.suppress(low, high, scores > least if strict else scores >= least, iou, limit, strict=strict)
-        (length,) = settle(jnp.sum(kept >= 0), size)
-        kept = jnp.where(kept >= 0, jnp.take(order, kept, mode="clip"), -1)
-        return jnp.pad(kept[:length], (0, max(length - limit, 0)), constant_values=-1)
-
-    return rule
+_suppression = functools.partial(suppress, suppression.suppress)
 
 
 def _suppression_limits(backend: Backend, boxes: Array, scores: Array, limit: int, *_: Any, **__: Any) -> str | None:
@@ -114,7 +95,11 @@ def _by_class(*args: Any, centred: bool, size: Ints | None) -> Array:
 _stand_in("scaled_dot_product_attention", "attention", _attention, _attention_limits)
 _stand_in("dot_product_attention", "attention", _time_last_attention, _time_last_limits)
 _stand_in("multi_head_dot_product_attention", "attention", _multi_head_attention, _multi_head_limits)
-_stand_in("sru", "sru", _sru, _sru_limits)
-_stand_in("non_max_suppression", "non_max_suppression", _suppression(strict=False), _suppression_limits)
-_stand_in("non_max_suppression_v3", "non_max_suppression", _suppression(strict=True), _suppression_limits)
+_stand_in("sru", "sru", functools.partial(simple_layer, _cell_states), _sru_limits)
+_stand_in(
+    "non_max_suppression", "non_max_suppression", functools.partial(_suppression, strict=False), _suppression_limits
+)
+_stand_in(
+    "non_max_suppression_v3", "non_max_suppression", functools.partial(_suppression, strict=True), _suppression_limits
+)
 _stand_in("batched_non_max_suppression", "non_max_suppression", _by_class, _suppression_limits)

@@ -9,8 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdjax.ir.dtypes import DType
+from sdjax.ir.types import Shape, TensorType
 from sdjax.ops.problems import shape_problem
 from sdjax.ops.signature import Array, Operand
+
+UNWRITTEN = "reads an element of a tensor array that was never written"
 
 
 @jax.tree_util.register_dataclass
@@ -68,3 +71,12 @@ class TensorList:
 
 
 Listed: TypeAlias = Annotated[TensorList, Operand(shared=False)]
+
+
+def list_type(dtype: DType | None, element: Shape | None = None) -> TensorType:
+    """The type of a list of any length, whose elements have this shape."""
+    return TensorType(dtype, None if element is None else (None, *element), is_list=True)
+
+
+def element_shape_of(stacked: TensorType) -> Shape | None:
+    return None if stacked.shape is None else stacked.shape[1:]

@@ -1,7 +1,8 @@
 """Where a sliding window lies on an image: the geometry that convolutions, pools and patches share."""
 
+from collections.abc import Sequence
 from enum import auto
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -45,6 +46,10 @@ class PaddingMode(Choice):
 Margins: TypeAlias = tuple[int | Ints, ...]  # one number or (before, after) pair for all axes, or one for each
 Padding: TypeAlias = Margins | PaddingMode
 Pairs: TypeAlias = tuple[tuple[int, int], ...]
+
+
+# The "same" modes pad for ceil(size / stride) windows, with the odd cell at the end (upper) or the start (lower).
+SidedPadding: TypeAlias = Margins | Literal["same_upper", "same_lower"]
 
 
 class Layout(NamedTuple):
@@ -152,6 +157,19 @@ class Window(NamedTuple):
         axes = zip(self.kernel, self.dilation, self.counts(sizes), self.stride, strict=True)
         return [d * jnp.arange(k, dtype=np.int32)[:, None] + s * jnp.arange(n, dtype=np.int32) for k, d, n, s in axes]
 
+    def cell_grids(self, sizes: Ints) -> list[Array]:
+        """For each axis, the positions of the cells in the unpadded image. They broadcast to [*kernel, *windows]."""
+        rank, axes = len(sizes), enumerate(zip(self.cells(sizes), self.pads(sizes), strict=True))
+        return [
+            jnp.expand_dims(cells - np.int32(before), [each for each in range(2 * rank) if each % rank != axis])
+            for axis, (cells, (before, _)) in axes
+        ]
+
+    def transposed_pads(self, counts: Ints, sizes: Ints, starts: Sequence[int]) -> list[tuple[int, int]]:
+        """The padding around `counts` windows, spread out by the stride, that gives `sizes` cells from `starts` on."""
+        axes = zip(sizes, counts, starts, self.reach, self.stride, strict=True)
+        return [(reach - 1 - start, size + start - (n - 1) * s - 1) for size, n, start, reach, s in axes]
+
 
 def window_of(dimensions: int, kernel: Ints, stride: Ints, dilation: Ints, padding: Padding) -> Window:
     """The window that an op's attributes describe."""
@@ -164,3 +182,22 @@ def window_of(dimensions: int, kernel: Ints, stride: Ints, dilation: Ints, paddi
         per_axis(dilation, dimensions, "dilation"),
         padding if isinstance(padding, PaddingMode) else margin_pairs(padding, dimensions, "padding"),
     )
+
+
+def window_on(sizes: Ints, kernel: Ints, stride: Ints, dilation: Ints, padding: SidedPadding) -> Window:
+    """The window that these attributes describe, with the padding that it has on an image of these sizes."""
+    window = window_of(len(sizes), kernel, stride, dilation, PaddingMode.SAME if isinstance(padding, str) else padding)
+    pads = window.pads(sizes)
+    return window._replace(padding=tuple((b, a) for a, b in pads) if padding == "same_lower" else pads)
+
+
+def need_fit(x: Array, window: Window) -> Ints:
+    """How many windows fit along each spatial axis of `x`, which is refused if none does."""
+    sizes = x.shape[2:]
+    if 0 in (counts := window.counts(sizes)):
+        raise shape_problem(
+            f"cannot fit a window that spans {window.reach} on {{}}, whose spatial sizes are {sizes}, "
+            f"with the padding {window.pads(sizes)}",
+            x,
+        )
+    return counts

@@ -77,6 +77,11 @@ def divide_no_nan(x: AsFloat, y: AsFloat) -> Array:
     return xp.where(y == 0, 0, true_divide(x, xp.where(y == 0, 1, y)))
 
 
+def ratio(x: Array, y: Array) -> Array:
+    """x / y, or 0 with a finite gradient where y is 0. XLA may take it as a product with 1 / y."""
+    return xp.where(y == 0, 0, x / xp.where(y == 0, 1, y))
+
+
 @op("math", "var.fdiv", "op.floordiv", host=True)
 def floor_div(x: KnownReal, y: KnownReal) -> Array:
     """x // y: the quotient, rounded down."""

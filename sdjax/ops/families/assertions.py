@@ -5,15 +5,34 @@ from sdjax.ir.types import TensorType
 from sdjax.ops.context import require, require_range, xp
 from sdjax.ops.problems import shape_problem
 from sdjax.ops.registry import op
-from sdjax.ops.signature import Array, Index, Mask, Tensor
+from sdjax.ops.signature import Array, Float, Index, Mask, Tensor
+
+
+def _quoting(message: str) -> str:
+    """The end of a complaint. A message may come from a file, so it must not drive a terminal or the formatting."""
+    quoted = printable(message).replace("{", "(").replace("}", ")").rstrip(". ")
+    return f": {quoted}" if quoted else ""
 
 
 @op()
 def assert_all(condition: Mask, message: str = "") -> Array:
     """The booleans themselves. The run fails, quoting `message`, unless all are true."""
-    quoted = printable(message).replace("{", "(").replace("}", ")").rstrip(". ")
-    require(condition.all(), "found its condition false" + (f": {quoted}" if quoted else ""))
+    require(condition.all(), "found its condition false" + _quoting(message))
     return condition
+
+
+@op()
+def require_true(condition: Mask, message: str = "") -> Array:
+    """True. The run fails, quoting `message`, unless all of `condition` is; under your own `jit` it cannot."""
+    require(holds := xp.all(condition), "failed" + _quoting(message))
+    return holds
+
+
+@op("op")
+def check_numerics(x: Float, message: str = "") -> Array:
+    """x itself. The run fails, quoting `message`, if x holds a NaN or an infinity; under your own `jit` it cannot."""
+    require(xp.isfinite(x).all(), "found a NaN or an infinity" + _quoting(message))
+    return x
 
 
 @op(host=True)
@@ -30,4 +49,13 @@ def ensure_shape(x: Tensor, shape: tuple[int | None, ...]) -> Array:
         wrong = (f"{a} != {b}" for a, b in zip(x.shape, shape, strict=False) if b not in (None, a))
         reason = f"rank {x.ndim} != {len(shape)}" if x.ndim != len(shape) else next(wrong)
         raise shape_problem(f"needs the shape {shape} in {{}}: {reason}", x)
+    return x
+
+
+@op(strings=True)
+def switch(x: Tensor, predicate: Mask, *, when: bool) -> Array:
+    """x, on the side of a `switch_op` that is live when the predicate is `when`."""
+    if predicate.size != 1:
+        raise shape_problem(f"needs one boolean, but {{}} has {predicate.size}", predicate)
+    require(xp.equal(predicate, when), "was needed on the side of the switch that was not taken; merge the sides")
     return x

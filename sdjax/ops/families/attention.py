@@ -1,22 +1,21 @@
-"""Attention, and the positions that it is given. Scores and their softmax are computed in float32 or wider."""
+"""Attention. Scores and their softmax are computed in float32 or wider."""
 
 import math
 
 from jax import lax
 
 from sdjax.ir.dtypes import BOOL, is_float
-from sdjax.ir.errors import ArgumentError
-from sdjax.ops.context import widened, xp
+from sdjax.ops.context import xp
 from sdjax.ops.families.activations import softmax
 from sdjax.ops.families.diagonals import tri
 from sdjax.ops.families.products import wide_product
 from sdjax.ops.geometry import need_rank, need_shape
-from sdjax.ops.problems import Problem, dtype_problem, shape_problem
+from sdjax.ops.problems import dtype_problem, shape_problem
 from sdjax.ops.registry import op
 from sdjax.ops.signature import Array, Float, Ints, Other
 
 
-def _default_scale(features: int) -> float:
+def default_scale(features: int) -> float:
     return 1 / math.sqrt(max(features, 1))
 
 
@@ -38,7 +37,7 @@ def dot_product_attention(
     need_shape(keys, (*leading, features, steps), "keys that differ from the queries only in time, the last axis")
     need_shape(values, (*leading, values.shape[-2], steps), "values that differ from the keys only in features")
     need_shape(mask, (leading[0], steps), "a mask of [batch, keys]")
-    scores = wide_product("...fq,...fk->...qk", queries, keys) * (_default_scale(features) if scaled else 1)
+    scores = wide_product("...fq,...fk->...qk", queries, keys) * (default_scale(features) if scaled else 1)
     if mask is not None:
         scores += xp.expand_dims(mask.astype(scores.dtype) - 1, range(1, queries.ndim - 1)) * 1e9
     return wide_product("...qk,...fk->...fq", softmax(scores), values).astype(values.dtype)
@@ -93,6 +92,28 @@ def _softmax_or_zeros(scores: Array) -> Array:
     return weights / xp.where(blind, 1, xp.sum(weights, -1, keepdims=True))
 
 
+def scaled_scores(queries: Array, keys: Array, values: Array, scale: float | None) -> Array:
+    """scale * queries @ keys.T as [batch, heads, queries, keys], once all three are known to fit together."""
+    for x in (queries, keys, values):
+        need_rank(x, 4, 4)
+    (batch, heads, length, features), (_, groups, steps, _) = queries.shape, keys.shape
+    need_shape(keys, (batch, groups, steps, features), "keys with the batch size and features of the queries")
+    need_shape(values, (batch, groups, steps, values.shape[3]), "values that differ from the keys only in features")
+    share = heads // max(groups, 1)
+    if share * groups != heads:
+        raise shape_problem(f"cannot share the {groups} heads of {{}} among the {heads} of {{}}", keys, queries)
+    scores = wide_product("bgqf,bgkf->bgqk", queries.reshape(batch, groups, share * length, features), keys)
+    return scores.reshape(batch, heads, length, steps) * (default_scale(features) if scale is None else scale)
+
+
+def weighted_values(weights: Array, values: Array) -> Array:
+    """weights [batch, heads, queries, keys] @ values, which may have fewer heads."""
+    (batch, heads, length, steps), groups = weights.shape, values.shape[1]
+    grouped = weights.reshape(batch, groups, heads // max(groups, 1) * length, steps)
+    attended = wide_product("bgqk,bgkf->bgqf", grouped, values)
+    return attended.reshape(batch, heads, length, values.shape[3]).astype(values.dtype)
+
+
 @op("nn", "op")
 def scaled_dot_product_attention(
     queries: Float,
@@ -112,56 +133,9 @@ def scaled_dot_product_attention(
     a key where true; floats are added to the scores. With `causal`, query i also sees only the keys 0 to i, so
     queries that follow cached keys need a mask instead. A query that sees no key gives zeros.
     """
-    for x in (queries, keys, values):
-        need_rank(x, 4, 4)
-    (batch, heads, length, features), (_, groups, steps, _) = queries.shape, keys.shape
-    need_shape(keys, (batch, groups, steps, features), "keys with the batch size and features of the queries")
-    need_shape(values, (batch, groups, steps, values.shape[3]), "values that differ from the keys only in features")
-    share = heads // max(groups, 1)
-    if share * groups != heads:
-        raise shape_problem(f"cannot share the {groups} heads of {{}} among the {heads} of {{}}", keys, queries)
-    scores = wide_product("bgqf,bgkf->bgqk", queries.reshape(batch, groups, share * length, features), keys)
-    scores = scores.reshape(batch, heads, length, steps) * (_default_scale(features) if scale is None else scale)
+    scores = scaled_scores(queries, keys, values, scale)
     if mask is not None:
         scores = _masked(scores, mask)
     if causal:
-        scores = _masked(scores, tri(BOOL, length, steps))
-    weights = _softmax_or_zeros(scores).reshape(batch, groups, share * length, steps)
-    attended = wide_product("bgqk,bgkf->bgqf", weights, values)
-    return attended.reshape(batch, heads, length, values.shape[3]).astype(values.dtype)
-
-
-@op("nn", "op")
-def rotary_embedding(
-    x: Float,
-    positions: Other | None = None,
-    *,
-    base: float = 10000.0,
-    interleaved: bool = False,
-    rotary_size: int | None = None,
-) -> Array:
-    """x [..., time, features] with its pair of features i turned by the angle position * base^(-2i / rotary_size).
-
-    Only the first `rotary_size` features turn; by default, all. Pair i is the features i and i + rotary_size / 2,
-    as in GPT-NeoX, or 2i and 2i + 1 if `interleaved`, as in GPT-J. `positions` is [time] or [batch, time], where
-    the batch is the first axis of x, and defaults to 0, 1, 2, ...
-    """
-    need_rank(x, 2)
-    wide, (steps, features) = widened(x), x.shape[-2:]
-    size = features if rotary_size is None else rotary_size
-    if size % 2 or not 0 <= size <= features:
-        raise shape_problem(f"cannot turn {size} of the {features} features of {{}} in pairs", x)
-    if not base > 0:
-        raise Problem(ArgumentError, f"needs a base above 0, not {base}")
-    if positions is None:
-        positions = xp.arange(steps, dtype=wide.dtype)
-    elif positions.ndim == 2 and x.ndim > 2:
-        need_shape(positions, (1 if len(positions) == 1 else len(x), steps), "positions of [batch, time]")
-        positions = xp.expand_dims(positions, range(1, x.ndim - 2))
-    else:
-        need_shape(positions, (steps,), "positions of [time]")
-    angles = positions.astype(wide.dtype)[..., None] * base ** (-xp.arange(0, size, 2, dtype=wide.dtype) / size)
-    cos, sin = xp.cos(angles), xp.sin(angles)
-    a, b = (wide[..., 0:size:2], wide[..., 1:size:2]) if interleaved else xp.split(wide[..., :size], 2, -1)
-    turned = xp.stack([a * cos - b * sin, a * sin + b * cos], -1 if interleaved else -2)
-    return xp.concatenate([turned.reshape(*x.shape[:-1], size).astype(x.dtype), x[..., size:]], -1)
+        scores = _masked(scores, tri(BOOL, *scores.shape[2:]))
+    return weighted_values(_softmax_or_zeros(scores), values)

@@ -1,4 +1,4 @@
-"""What surrounds `scaled_dot_product_attention` in imported models: heads, caches, masks and rotary tables."""
+"""What surrounds `scaled_dot_product_attention` in imported models: heads, caches, masks and scores."""
 
 import math
 from typing import Literal
@@ -9,12 +9,11 @@ from jax import lax
 
 from sdjax.ir.dtypes import FLOAT32, is_float
 from sdjax.ops.context import nan_unless, require_range, widened
-from sdjax.ops.families.layer_norms import OwnFloat
-from sdjax.ops.families.products import wide_product
+from sdjax.ops.families.attention import scaled_scores, weighted_values
 from sdjax.ops.geometry import clash, need_rank, need_shape
 from sdjax.ops.problems import shape_problem
 from sdjax.ops.registry import op
-from sdjax.ops.signature import Array, Float, Index, Other, Shaped, Static
+from sdjax.ops.signature import Array, Float, Index, Other, OwnFloat, Shaped, Static
 
 
 def unpack_heads(x: Array, heads: int) -> Array:
@@ -69,7 +68,7 @@ def merge_heads(x: Float, like: Shaped) -> Array:
     return x if like.ndim == 4 else lax.collapse(jnp.swapaxes(x, 1, 2), 2)
 
 
-def _each_example(numbers: Array, batch: int, role: str) -> Array:
+def each_example(numbers: Array, batch: int, role: str) -> Array:
     """One integer, or one for each example, with four axes."""
     if numbers.size not in (1, batch):
         raise shape_problem(f"needs {role} for each of {batch} examples, but {{}} has {numbers.size}", numbers)
@@ -106,9 +105,9 @@ def attention_mask(
     places, seen = lax.iota(np.int32, steps).reshape(1, 1, 1, steps), jnp.ones((1, 1, 1, 1), bool)
     if lengths is not None:
         require_range(lengths, 0, steps + 1, f"got the length {{value}} for {steps} keys")
-        seen &= places < _each_example(lengths, batch, "a length")
+        seen &= places < each_example(lengths, batch, "a length")
     ahead = places - lax.broadcasted_iota(np.int32, (1, 1, queries.shape[2], 1), 2)
-    ahead -= 0 if offsets is None else _each_example(offsets, batch, "an offset")
+    ahead -= 0 if offsets is None else each_example(offsets, batch, "an offset")
     for distance, most in ((-ahead, before), (ahead, after)):
         if most is not None:
             seen &= distance <= min(most, np.iinfo(np.int32).max)
@@ -139,9 +138,9 @@ def key_padding_bias(padding: Index, keys: Shaped, *, fill: float = -10000.0) ->
         if len(padding) not in (batch, 2 * batch, 3 * batch + 2):
             raise shape_problem(f"needs an end, or an end and a start, for each of {batch} examples, not {{}}", padding)
         places = lax.iota(np.int32, steps).reshape(1, 1, 1, steps)
-        kept = places < _each_example(padding[:batch], batch, "an end")
+        kept = places < each_example(padding[:batch], batch, "an end")
         if len(padding) == 2 * batch:
-            kept &= places >= _each_example(padding[batch:], batch, "a start")
+            kept &= places >= each_example(padding[batch:], batch, "a start")
     return jnp.where(kept, np.float32(0), np.float32(fill))
 
 
@@ -158,7 +157,7 @@ def extend_cache(new: Float, cache: Float | None = None, *, starts: Index, least
     size = max(held, least_size)
     limit = min(held, size - steps)
     require_range(starts, 0, limit + 1, f"cannot write {steps} steps after {{value}} of {held}, in a cache of {size}")
-    first = _each_example(starts, batch, "a start")
+    first = each_example(starts, batch, "a start")
     places = lax.iota(np.int32, size).reshape(1, 1, size, 1) - first
     written = jnp.take_along_axis(new, places, 2, mode="fill", fill_value=0, wrap_negative_indices=False)
     kept = jnp.pad(cache, ((0, 0), (0, 0), (0, size - held), (0, 0)))
@@ -182,16 +181,8 @@ def attention_with_scores(
     A `softcap` above 0 turns the scaled scores into softcap * tanh(scores / softcap). `sinks`, one for all heads or
     one for each, is the score of a further key that has no value.
     """
-    for each in (queries, keys, values):
-        need_rank(each, 4, 4)
-    (batch, heads, length, features), (_, groups, steps, _) = queries.shape, keys.shape
-    need_shape(keys, (batch, groups, steps, features), "keys with the batch size and features of the queries")
-    need_shape(values, (batch, groups, steps, values.shape[3]), "values that differ from the keys only in features")
-    if groups < 1 or heads % groups:
-        raise shape_problem(f"cannot share the {groups} heads of {{}} among the {heads} of {{}}", keys, queries)
-    rows, shape = (batch, groups, heads // groups * length), (batch, heads, length, steps)
-    scaled = wide_product("bgqf,bgkf->bgqk", queries.reshape(*rows, features), keys).reshape(shape)
-    scaled *= 1 / math.sqrt(max(features, 1)) if scale is None else scale
+    scaled = scaled_scores(queries, keys, values, scale)
+    shape = scaled.shape
     masked = capped = softcap * jnp.tanh(scaled / softcap) if softcap > 0 else scaled
     if mask is not None:
         mask = _fitted(mask, shape)
@@ -201,42 +192,5 @@ def attention_with_scores(
     shift = jnp.where(blind := greatest == -math.inf, 0, greatest)
     weights = jnp.exp(masked - shift)
     weights /= jnp.where(blind, 1, jnp.sum(weights, -1, keepdims=True) + jnp.exp(sink - shift))
-    attended = wide_product("bgqk,bgkf->bgqf", weights.reshape(*rows, steps), values)
     scores = {"scaled": scaled, "capped": capped, "masked": masked, "weights": weights}[stage]
-    return attended.reshape(*shape[:3], values.shape[3]).astype(values.dtype), scores.astype(queries.dtype)
-
-
-@op()
-def rotate_by_tables(
-    x: Float,
-    cos: OwnFloat,
-    sin: OwnFloat,
-    positions: Index | None = None,
-    *,
-    heads: int = 0,
-    interleaved: bool = False,
-    rotary_size: int | None = None,
-) -> Array:
-    """`rotary_embedding` of x [batch, heads, time, features] or [batch, time, heads * features], from tables.
-
-    The tables are [batch, time, pairs], or [positions, pairs] with `positions`, which is [batch, time] or just each
-    example's first. By default they tell `rotary_size`, and the features of a head.
-    """
-    need_rank(x, 3, 4)
-    need_rank(cos, rank := 3 if positions is None else 2, rank)
-    need_shape(sin, cos.shape, "two tables of one shape")
-    size = 2 * cos.shape[-1] if rotary_size is None else rotary_size
-    wide = widened(unpack_heads(x, heads or x.shape[2] // max(size, 1)))
-    batch, _, steps, features = wide.shape
-    if size % 2 or not 0 <= size <= min(features, 2 * cos.shape[-1]):
-        raise shape_problem(f"cannot turn {size} of the {features} features of {{}} in pairs by {{}}", x, cos)
-    if positions is not None:
-        if positions.ndim < 2:
-            positions = _each_example(positions, batch, "a position")[:, 0, 0] + lax.iota(np.int32, steps)[None]
-        require_range(positions, 0, len(cos), f"got the position {{value}} for tables of {len(cos)} rows")
-        cos, sin = (table.at[positions].get(mode="fill", wrap_negative_indices=False) for table in (cos, sin))
-    need_shape(cos, (1 if len(cos) == 1 else batch, steps, cos.shape[-1]), "angles for each step of each example")
-    cos, sin = (table[:, None, :, : size // 2].astype(wide.dtype) for table in (cos, sin))
-    a, b = (wide[..., 0:size:2], wide[..., 1:size:2]) if interleaved else jnp.split(wide[..., :size], 2, -1)
-    turned = lax.collapse(jnp.stack([a * cos - b * sin, a * sin + b * cos], -1 if interleaved else -2), 3)
-    return merge_heads(jnp.concatenate([turned, wide[..., size:]], -1), x)
+    return weighted_values(weights, values), scores.astype(queries.dtype)

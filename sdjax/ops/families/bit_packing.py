@@ -1,24 +1,15 @@
-"""Shifts by any amount, and small codes packed into words, least significant bit first."""
+"""Small codes packed into words, least significant bit first."""
 
 import numpy as np
 
-from sdjax.ir.dtypes import DType
+from sdjax.ir.dtypes import UINT8, DType
 from sdjax.ir.errors import ArgumentError
 from sdjax.ops.context import available, require_range, xp
 from sdjax.ops.families.framing import pad_axes
-from sdjax.ops.geometry import broadcastable, need_sizes, one_axis
+from sdjax.ops.geometry import need_sizes, one_axis
 from sdjax.ops.problems import Problem, dtype_problem, shape_problem
 from sdjax.ops.registry import op
-from sdjax.ops.signature import Array, Bits, Index, Static
-
-_UINT8 = np.dtype(np.uint8)
-
-
-@op(host=True, bits=True)
-def shift_out(x: Bits, places: Bits, *, left: bool) -> Array:
-    """x << places or x >> places. A count that is negative, or the width of x or more, shifts every bit out."""
-    broadcastable(x, places)
-    return (xp.left_shift if left else xp.right_shift)(x, places)
+from sdjax.ops.signature import Array, Index, Static
 
 
 def bit_fields(data: Array, bits: int, run: int = 1) -> Array:
@@ -53,7 +44,7 @@ def _numbers(digits: Array, radix: int, count: int, dtype: DType) -> Array:
 
 
 @op()
-def pack_codes(codes: Index, radix: int, group_size: int = 1, axis: int = -1, dtype: DType = _UINT8) -> Array:
+def pack_codes(codes: Index, radix: int, group_size: int = 1, axis: int = -1, dtype: DType = UINT8) -> Array:
     """Codes below `radix` packed along an axis into unsigned words of `dtype`.
 
     Each group of codes is the digits of a number, which takes the fewest bits that hold any such number.
@@ -75,4 +66,4 @@ def unpack_codes(words: Index, count: Static[int], radix: int, group_size: int =
     if rows.shape[-1] != (needed := -(-used // word)):
         raise shape_problem(f"needs {needed} words for {count} codes, but {{}} has {rows.shape[-1]}", words)
     groups = _numbers(_digits(rows, 2, word)[..., :used], 2, width, wide)
-    return xp.moveaxis(_digits(groups, radix, group_size)[..., :count].astype(_UINT8), -1, axis)
+    return xp.moveaxis(_digits(groups, radix, group_size)[..., :count].astype(UINT8), -1, axis)

@@ -56,6 +56,13 @@ def right_shift(x: Index, shift: Index) -> Array:
     return xp.right_shift(x, _places(x, shift))
 
 
+@op(host=True, bits=True)
+def shift_out(x: Bits, places: Bits, *, left: bool) -> Array:
+    """x << places or x >> places. A count that is negative, or the width of x or more, shifts every bit out."""
+    broadcastable(x, places)
+    return (xp.left_shift if left else xp.right_shift)(x, places)
+
+
 def _rotate(x: Array, shift: Array, *, left: bool) -> Array:
     broadcastable(x, shift)
     width = 8 * x.dtype.itemsize

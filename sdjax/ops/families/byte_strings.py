@@ -12,16 +12,14 @@ import numpy as np
 from sdjax.ir.dtypes import BOOL, INT64, STRING, DType, HostArray, as_strings, is_float
 from sdjax.ir.errors import ArgumentError
 from sdjax.ir.types import TensorType
+from sdjax.ops.families.words import like_x
 from sdjax.ops.geometry import broadcastable, need_rank, some_axes
 from sdjax.ops.hashes import fingerprint, joined_fingerprints, sip_hash
-from sdjax.ops.patterns import compiled
+from sdjax.ops.patterns import usable
 from sdjax.ops.problems import Problem, shape_problem
 from sdjax.ops.registry import op
 from sdjax.ops.signature import Anything, Array, Index, Ints, Static, Text
-
-
-def _bytes(word: str | bytes) -> bytes:
-    return word if isinstance(word, bytes) else word.encode(errors="surrogatepass")
+from sdjax.ops.text import utf8
 
 
 def _text(word: str | bytes) -> str:
@@ -35,43 +33,36 @@ def _strings(words: Iterable[str | bytes], shape: Ints = (-1,)) -> HostArray:
 
 
 def _numbers(function: Callable[[bytes], int], x: HostArray) -> HostArray:
-    return np.array([function(_bytes(word)) for word in x.flat], INT64).reshape(x.shape)
-
-
-def _like(dtype: DType) -> Callable[..., TensorType]:
-    return lambda **given: TensorType(dtype, given["x"].shape)
+    return np.array([function(utf8(word)) for word in x.flat], INT64).reshape(x.shape)
 
 
 def _vectors(*dtypes: DType) -> Callable[..., tuple[TensorType, ...]]:
     return lambda **_: tuple(TensorType(dtype, (None,)) for dtype in dtypes)
 
 
-@op(host_only=True, infer=_like(STRING))
+@op(host_only=True, infer=like_x(STRING))
 def change_case(x: Text, *, upper: bool = False, unicode: bool = False) -> HostArray:
     """Each string in lower case, or upper. Unless `unicode`, only ASCII's letters change."""
-    words = [_text(word) if unicode else _bytes(word) for word in x.flat]
+    words = [_text(word) if unicode else utf8(word) for word in x.flat]
     return _strings((word.upper() if upper else word.lower() for word in words), x.shape)
 
 
-@op(host_only=True, infer=_like(STRING))
+@op(host_only=True, infer=like_x(STRING))
 def strip_spaces(x: Text) -> HostArray:
     """Each string without white space at its ends."""
-    return _strings((_bytes(word).strip() for word in x.flat), x.shape)
+    return _strings((utf8(word).strip() for word in x.flat), x.shape)
 
 
-@op(host_only=True, infer=_like(INT64))
+@op(host_only=True, infer=like_x(INT64))
 def string_lengths(x: Text, *, characters: bool = False) -> HostArray:
     """The int64 number of bytes in each string, or of characters."""
     return _numbers((lambda word: sum(byte & 0xC0 != 0x80 for byte in word)) if characters else len, x)
 
 
-@op(host_only=True, infer=_like(STRING))
+@op(host_only=True, infer=like_x(STRING))
 def replace_matches(x: Text, pattern: str, rewrite: str, *, everywhere: bool = True) -> HostArray:
     """Each string with the matches of a pattern in RE2's syntax, or the first, replaced. \\1 stands for a group."""
-    try:
-        regex = compiled(pattern)
-    except ValueError as error:
-        raise Problem(ArgumentError, f"cannot use its pattern: {error}") from None
+    regex = usable(pattern)
 
     def replaced(word: str) -> str:
         ends = set()
@@ -94,7 +85,7 @@ def split_words(x: Text, separator: Text, most_splits: int = -1) -> tuple[HostAr
     The results are the int64 row and column of each piece, the pieces, and the int64 shape that would hold them.
     """
     need_rank(cast(Array, x), 1, 1)
-    rows = [_bytes(word).split(_bytes(separator.item()) or None, most_splits or -1) for word in x]
+    rows = [utf8(word).split(utf8(separator.item()) or None, most_splits or -1) for word in x]
     places = [(row, column) for row, pieces in enumerate(rows) for column in range(len(pieces))]
     shape = np.array([len(rows), max(map(len, rows), default=0)], INT64)
     return np.array(places, INT64).reshape(-1, 2), _strings(itertools.chain(*rows)), shape
@@ -103,7 +94,7 @@ def split_words(x: Text, separator: Text, most_splits: int = -1) -> tuple[HostAr
 @op(host_only=True, results=2, infer=_vectors(INT64, INT64))
 def decode_characters(x: Text, replacement: int = 0xFFFD) -> tuple[HostArray, HostArray]:
     """The int64 positions at which each string's characters begin and end, and all their int64 code points."""
-    rows = [[ord(c) for c in _bytes(word).decode(errors="replace")] for word in x.flat]
+    rows = [[ord(c) for c in utf8(word).decode(errors="replace")] for word in x.flat]
     codes = np.array([*itertools.chain(*rows)], INT64)
     return np.cumsum([0, *map(len, rows)], dtype=INT64), np.where(codes == 0xFFFD, replacement, codes)
 
@@ -121,7 +112,7 @@ def join_with(*inputs: Text, separator: str = "") -> HostArray:
     broadcastable(*(cast(Array, each) for each in inputs))
     arrays = np.broadcast_arrays(*inputs)
     rows = zip(*(each.flat for each in arrays), strict=True)
-    return _strings((_bytes(separator).join(map(_bytes, row)) for row in rows), arrays[0].shape)
+    return _strings((utf8(separator).join(map(utf8, row)) for row in rows), arrays[0].shape)
 
 
 @op(host_only=True, infer=lambda **_: TensorType(STRING))
@@ -131,17 +122,17 @@ def reduce_join(x: Text, axis: Static[Ints], *, separator: str = "", keepdims: b
     moved = np.moveaxis(x, axes[::-1], range(-len(axes), 0))
     shape = tuple(1 if each in axes else size for each, size in enumerate(x.shape) if keepdims or each not in axes)
     rows = moved.reshape(math.prod(shape), math.prod(x.shape[each] for each in axes))
-    return _strings((_bytes(separator).join(map(_bytes, row)) for row in rows), shape)
+    return _strings((utf8(separator).join(map(utf8, row)) for row in rows), shape)
 
 
-@op(host_only=True, infer=_like(STRING))
+@op(host_only=True, infer=like_x(STRING))
 def format_numbers(x: Anything, template: str) -> HostArray:
     """Each number as C's printf writes it for a template such as "%5.2f". Booleans are "true" and "false"."""
     numbers = x.astype(np.float64) if is_float(x.dtype) else x
     return _strings((str(n).lower() if x.dtype == BOOL else template % n for n in numbers.ravel().tolist()), x.shape)
 
 
-@op(host_only=True, infer=_like(INT64))
+@op(host_only=True, infer=like_x(INT64))
 def hash_bucket(x: Text, buckets: int, key: Ints | None = None) -> HostArray:
     """Each string's Fingerprint64, or its SipHash under a `key` of two integers, modulo `buckets`, as int64."""
     if buckets < 1 or len(key or (0, 0)) != 2:
@@ -158,7 +149,7 @@ def hashed_cross(inputs: Sequence[Anything], buckets: int, key: int) -> HostArra
             raise shape_problem(f"needs as many rows in {{}} as in {{}}: {len(x)} != {len(inputs[0])}", x, inputs[0])
 
     def bucket(features: Iterable[Any]) -> int:
-        hashes = (each % 2**64 if isinstance(each, int) else fingerprint(_bytes(each)) for each in features)
+        hashes = (each % 2**64 if isinstance(each, int) else fingerprint(utf8(each)) for each in features)
         return functools.reduce(joined_fingerprints, hashes, key % 2**64) % (buckets or 2**63 - 1)
 
     rows = [list(map(bucket, itertools.product(*row))) for row in zip(*(x.tolist() for x in inputs), strict=True)]
@@ -183,12 +174,12 @@ def word_ngrams(
     """
 
     def runs(row: list[bytes], width: int, padding: int) -> list[bytes]:
-        padded = [_bytes(pads[0])] * padding + row + [_bytes(pads[1])] * padding
-        return [_bytes(separator).join(padded[at : at + width]) for at in range(len(padded) - width + 1)]
+        padded = [utf8(pads[0])] * padding + row + [utf8(pads[1])] * padding
+        return [utf8(separator).join(padded[at : at + width]) for at in range(len(padded) - width + 1)]
 
     rows = []
     for start, end in itertools.pairwise(splits.tolist()):
-        row = list(map(_bytes, words[start:end]))
+        row = list(map(utf8, words[start:end]))
         found = [run for n in widths for run in runs(row, n, n - 1 if pad_width < 0 else min(pad_width, n - 1))]
         rows.append(found if found or not (keep_short and row) else runs(row, len(row) + 2 * pad_width, pad_width))
     return _strings(itertools.chain(*rows)), np.cumsum([0, *map(len, rows)], dtype=INT64)

@@ -2,15 +2,15 @@
 
 from jax import lax
 
-from sdjax.ir.dtypes import DType, kind_of
-from sdjax.ops.context import available, require, xp
+from sdjax.ir.dtypes import DType, bit_width, kind_of
+from sdjax.ops.context import available, xp
 from sdjax.ops.geometry import stretches_to
 from sdjax.ops.problems import dtype_problem, shape_problem
 from sdjax.ops.registry import op
-from sdjax.ops.signature import Array, Exact, Float, Real, Shaped, Tensor
+from sdjax.ops.signature import Array, Exact, Real, Shaped, Tensor
 
 
-@op("sd", "op", "op.noop", host=True)
+@op("sd", "op", "op.noop", host=True, strings=True)
 def identity(x: Tensor) -> Array:
     """x itself, under another name."""
     return x
@@ -57,8 +57,10 @@ def bitcast(x: Real, dtype: DType) -> Array:
     return lax.bitcast_convert_type(x, dtype)
 
 
-@op("op")
-def check_numerics(x: Float, message: str = "") -> Array:
-    """x itself. The run fails, quoting `message`, if x holds a NaN or an infinity; under your own `jit` it cannot."""
-    require(xp.isfinite(x).all(), "found a NaN or an infinity" + (f": {message.rstrip('.')}" if message else ""))
-    return x
+@op(bits=True)
+def reinterpret(x: Tensor, dtype: DType) -> Array:
+    """The bits of each element as a number of another dtype of the same width. It has no gradient."""
+    if bit_width(dtype) != bit_width(x.dtype):
+        widths = f"{bit_width(x.dtype)} bits != {bit_width(dtype)}"
+        raise dtype_problem(f"cannot read the {x.dtype} of {{}} as {dtype}: {widths}", x)
+    return x[..., None].view(dtype)[..., 0]

@@ -110,8 +110,7 @@ def _deconvolve(
     # Spread x out by the stride, and slide the mirrored kernel over it, with each group's channels swapped.
     filters = xp.swapaxes(filters.reshape(*kernel, outputs, groups, inputs // groups), -1, -3)
     filters = xp.flip(filters.reshape(*kernel, inputs // groups, groups * outputs), tuple(range(len(kernel))))
-    axes = zip(sizes, counts, window.pads(sizes), window.reach, window.stride, strict=True)
-    pads = [(reach - 1 - before, n + before - (count - 1) * s - 1) for n, count, (before, _), reach, s in axes]
+    pads = window.transposed_pads(counts, sizes, [before for before, _ in window.pads(sizes)])
     ones = (1,) * len(kernel)
     result = lax.conv_general_dilated(x, filters, ones, pads, window.stride, window.dilation, _axes(layout), groups)
     return _biased(result, bias, layout)

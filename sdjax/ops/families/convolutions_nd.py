@@ -1,10 +1,8 @@
 """Convolutions over any number of axes, on [batch, channels, ...] and with PyTorch's weight layouts."""
 
-import math
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from sdjax.ir.errors import ArgumentError
@@ -13,30 +11,8 @@ from sdjax.ops.families.activations import swish
 from sdjax.ops.geometry import need_rank, need_shape
 from sdjax.ops.problems import Problem, shape_problem
 from sdjax.ops.registry import op
-from sdjax.ops.signature import Array, Float, Ints, Number, Static
-from sdjax.ops.windows import Margins, PaddingMode, Window, per_axis, window_of
-
-# The "same" modes pad for ceil(size / stride) windows, with the odd cell at the end (upper) or the start (lower).
-SidedPadding: TypeAlias = Margins | Literal["same_upper", "same_lower"]
-
-
-def window_on(sizes: Ints, kernel: Ints, stride: Ints, dilation: Ints, padding: SidedPadding) -> Window:
-    """The window that these attributes describe, with the padding that it has on an image of these sizes."""
-    window = window_of(len(sizes), kernel, stride, dilation, PaddingMode.SAME if isinstance(padding, str) else padding)
-    pads = window.pads(sizes)
-    return window._replace(padding=tuple((b, a) for a, b in pads) if padding == "same_lower" else pads)
-
-
-def need_fit(x: Array, window: Window) -> Ints:
-    """How many windows fit along each spatial axis of `x`, which is refused if none does."""
-    sizes = x.shape[2:]
-    if 0 in (counts := window.counts(sizes)):
-        raise shape_problem(
-            f"cannot fit a window that spans {window.reach} on {{}}, whose spatial sizes are {sizes}, "
-            f"with the padding {window.pads(sizes)}",
-            x,
-        )
-    return counts
+from sdjax.ops.signature import Array, Float, Ints, Number
+from sdjax.ops.windows import SidedPadding, need_fit, per_axis, window_on
 
 
 def need_filters(x: Array, weights: Array, groups: int, *, transposed: bool = False) -> None:
@@ -114,9 +90,7 @@ def conv_transpose_nd(
     inputs, outputs = len(weights) // groups, weights.shape[1]
     filters = jnp.swapaxes(weights.reshape(groups, inputs, outputs, *kernel), 1, 2)
     filters = jnp.flip(filters.reshape(groups * outputs, inputs, *kernel), tuple(range(2, x.ndim)))
-    axes = zip(sizes, counts, starts, window.reach, window.stride, strict=True)
-    pads = [(reach - 1 - start, size + start - (n - 1) * s - 1) for size, n, start, reach, s in axes]
-    ones = (1,) * len(counts)
+    pads, ones = window.transposed_pads(counts, sizes, starts), (1,) * len(counts)
     result = lax.conv_general_dilated(x, filters, ones, pads, window.stride, window.dilation, None, groups)
     return add_channel_bias(result, bias)
 
@@ -147,28 +121,3 @@ def streaming_conv1d(
     result = conv_nd(widened(joined), widened(weights), dilation=(dilation,), groups=len(weights))
     result = add_channel_bias(result, None if bias is None else widened(bias))
     return (swish(result) if activation == "swish" else result).astype(x.dtype), joined[:, :, steps:]
-
-
-@op()
-def col2im_nd(
-    x: Number,
-    image_size: Static[Ints],
-    kernel: Static[Ints],
-    *,
-    stride: Ints = (1,),
-    dilation: Ints = (1,),
-    padding: Margins = (0,),
-) -> Array:
-    """The windows in x [batch, channels * cells of the kernel, windows] summed into an image [batch, channels, ...]."""
-    need_rank(x, 3, 3)
-    rank = len(per_axis(image_size, max(len(image_size), 1), "image_size"))
-    window = window_on(image_size, kernel, stride, dilation, padding)
-    counts, (channels, rest) = window.counts(image_size), divmod(x.shape[1], math.prod(window.kernel))
-    if rest or x.shape[2] != math.prod(counts):
-        raise shape_problem(f"cannot read the {x.shape[1:]} of {{}} as {counts} windows of {window.kernel}", x)
-    places = []
-    for axis, (cells, (before, _)) in enumerate(zip(window.cells(image_size), window.pads(image_size), strict=True)):
-        places.append(jnp.expand_dims(cells - np.int32(before), [a for a in range(2 * rank) if a % rank != axis]))
-    wide = widened(x).reshape(len(x), channels, *window.kernel, *counts)
-    image = jnp.zeros((len(x), channels, *image_size), wide.dtype)
-    return image.at[:, :, *places].add(wide, mode="drop", wrap_negative_indices=False).astype(x.dtype)

@@ -4,14 +4,14 @@ import math
 
 import numpy as np
 
-from sdjax.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType, convert, kind_of
+from sdjax.ir.dtypes import BOOL, FLOAT32, FLOAT64, STRING, DType, convert, kind_of
 from sdjax.ir.errors import ArgumentError, DTypeError
 from sdjax.ops.context import available, index_dtype, require_range, settle, xp
 from sdjax.ops.families.arithmetic import true_divide
-from sdjax.ops.geometry import need_rank, need_sizes, one_axis
+from sdjax.ops.geometry import need_rank, need_shape, need_sizes, one_axis
 from sdjax.ops.problems import Problem, dtype_problem
 from sdjax.ops.registry import op
-from sdjax.ops.signature import Array, Exact, Index, Ints, Scalar, Shaped, Size, Static
+from sdjax.ops.signature import Array, Exact, Index, Ints, Loose, Scalar, Shaped, Size, Static, Tensor
 
 
 def scalar(value: Scalar, dtype: DType) -> Array:
@@ -20,6 +20,11 @@ def scalar(value: Scalar, dtype: DType) -> Array:
         return xp.asarray(convert(np.asarray(value), dtype))
     except DTypeError:
         raise dtype_problem(f"cannot hold {value} in {dtype}") from None
+
+
+def blank(x: Array) -> Array:
+    """A scalar 0 in the dtype of x, or "" for strings."""
+    return xp.full((), "" if x.dtype == STRING else 0, x.dtype)
 
 
 @op("sd", "op", host=True)
@@ -41,7 +46,7 @@ def fill_like(x: Shaped, value: Scalar) -> Array:
     return fill(x.shape, available(x.dtype), value)
 
 
-@op("sd", "op.zeroslike", host=True)
+@op("sd", "op.zeroslike", host=True, strings="coded")
 def zeros_like(x: Shaped, dtype: DType | None = None) -> Array:
     """Zeros in the shape of x, and by default in its dtype."""
     return xp.zeros(x.shape, available(x.dtype) if dtype is None else dtype)
@@ -120,6 +125,19 @@ def one_hot(
     hits = xp.asarray(indices).astype(index_dtype())[..., None] == xp.arange(depth, dtype=index_dtype())
     hits = xp.moveaxis(hits, -1, one_axis(indices, axis, indices.ndim + 1))
     return xp.where(hits, scalar(on, dtype), scalar(off, dtype))
+
+
+@op(host=True, strings=True)
+def one_hot_of_values(indices: Loose, depth: Static[Scalar], values: Tensor, axis: int = -1) -> Array:
+    """`values[1]` at each index along a new axis of size `depth`, and `values[0]` elsewhere.
+
+    Negative indices count from the end, and others out of range mark nothing. Floats are rounded toward zero.
+    """
+    need_sizes([size := int(depth)])
+    need_shape(values, (2,), "the values [off, on]")
+    places = xp.asarray(indices).astype(index_dtype())[..., None]
+    hits = xp.where(places < 0, places + size, places) == xp.arange(size, dtype=places.dtype)
+    return xp.where(xp.moveaxis(hits, -1, one_axis(indices, axis, indices.ndim + 1)), values[1:], values[:1])
 
 
 @op("sd", "op")

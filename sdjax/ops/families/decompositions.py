@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from sdjax.ir.dtypes import DType
+from sdjax.ir.dtypes import INT32, DType
 from sdjax.ir.errors import ArgumentError
 from sdjax.kernels.derivatives import sealed
 from sdjax.ops.context import require, widened, xp
@@ -15,8 +15,6 @@ from sdjax.ops.geometry import clash, need_rank, need_shape
 from sdjax.ops.problems import Problem, dtype_problem, shape_problem
 from sdjax.ops.registry import op
 from sdjax.ops.signature import Array, Float
-
-_INT32 = np.dtype(np.int32)
 
 
 def _square(x: Array) -> Array:
@@ -26,9 +24,13 @@ def _square(x: Array) -> Array:
     return widened(x)
 
 
+def _mirrored(x: Array) -> Array:
+    """The upper triangle made to follow the lower one, since JAX's derivatives hold only for symmetric changes."""
+    return xp.tril(x) + xp.tril(x, -1).mT
+
+
 def _factor(x: Array, complaint: str) -> Array:
-    # JAX's derivative holds only for symmetric changes, so the upper triangle is made to follow the lower one.
-    factor = lax.linalg.cholesky(xp.tril(x) + xp.tril(x, -1).mT, symmetrize_input=False)
+    factor = lax.linalg.cholesky(_mirrored(x), symmetrize_input=False)
     require(~xp.isnan(factor).any(), complaint)
     return factor
 
@@ -43,7 +45,7 @@ def cholesky(x: Float) -> Array:
 
 
 @op("linalg", "op", results=2)
-def lu(x: Float, *, permutation_dtype: DType = _INT32) -> tuple[Array, Array]:
+def lu(x: Float, *, permutation_dtype: DType = INT32) -> tuple[Array, Array]:
     """L and U in one matrix, and the order of rows p for which x[p] = L @ U.
 
     U is the upper triangle. L lies below it, and has ones on its diagonal, which are not stored.
@@ -95,6 +97,13 @@ def svd(x: Float, full_uv: bool = False, compute_uv: bool = True, switch_num: in
     u, s, vt = xp.linalg.svd(widened(x), full_matrices=False)
     u, v = (_completed(u), _completed(vt.mT)) if full_uv else (u, vt.mT)
     return s.astype(x.dtype), u.astype(x.dtype), v.astype(x.dtype)
+
+
+@op(results=2)
+def symmetric_eigen(x: Float) -> tuple[Array, Array]:
+    """The ascending eigenvalues of symmetric matrices, read from their lower triangles, and the vectors as columns."""
+    values, vectors = xp.linalg.eigh(_mirrored(_square(x)))
+    return values.astype(x.dtype), vectors.astype(x.dtype)
 
 
 @op("math", "op")

@@ -4,12 +4,13 @@ import math
 
 from sdjax.ir.dtypes import FLOAT32, DType
 from sdjax.ir.errors import ArgumentError
-from sdjax.ops.context import index_dtype, xp
+from sdjax.ops.context import available, index_dtype, xp
+from sdjax.ops.families.creation import blank
 from sdjax.ops.families.reductions import reduce_sum
-from sdjax.ops.geometry import need_rank, need_shape, need_sizes
+from sdjax.ops.geometry import lone, need_rank, need_shape, need_sizes
 from sdjax.ops.problems import Problem, shape_problem
 from sdjax.ops.registry import op
-from sdjax.ops.signature import Array, Number, Static, Tensor
+from sdjax.ops.signature import Array, Index, Number, Shaped, Static, Tensor
 
 
 def _band(rows: int, columns: int, first: int | None, last: int | None) -> Array:
@@ -103,3 +104,21 @@ def tri(
     columns = rows if columns is None else columns
     need_sizes([rows, columns])
     return _band(rows, columns, None, diagonal).astype(dtype)
+
+
+@op(host=True, strings=True)
+def triangle(x: Tensor, diagonal: Index | None = None, *, upper: bool = True) -> Array:
+    """The matrices x with zeros below a diagonal, or if not `upper` above it. 0 is the main one, 1 the next above."""
+    need_rank(x, 2)
+    rows, columns = (xp.arange(size, dtype=index_dtype()) for size in x.shape[-2:])
+    edge = 0 if diagonal is None else lone(diagonal, "diagonal").astype(index_dtype())
+    offsets = columns - rows[:, None]
+    return xp.where(offsets >= edge if upper else offsets <= edge, x, blank(x))
+
+
+@op(host=True)
+def eye_like(x: Shaped, diagonal: int = 0, dtype: DType | None = None) -> Array:
+    """Ones on a diagonal and zeros elsewhere, in the shape of the matrix x and by default in its dtype."""
+    need_rank(x, 2, 2)
+    rows, columns = x.shape
+    return xp.eye(rows, columns, max(-rows, min(diagonal, columns)), available(x.dtype) if dtype is None else dtype)

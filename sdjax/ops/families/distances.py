@@ -7,7 +7,7 @@ from jax import lax
 
 from sdjax.ir.errors import ArgumentError
 from sdjax.ops.context import widened, xp
-from sdjax.ops.families.arithmetic import true_divide
+from sdjax.ops.families.arithmetic import ratio, true_divide
 from sdjax.ops.families.reductions import amax, asum, floating, reduce_sum, reduced_size, share, summable
 from sdjax.ops.geometry import broadcastable, some_axes
 from sdjax.ops.problems import Problem, shape_problem
@@ -18,11 +18,6 @@ from sdjax.ops.signature import Array, Axes, Float, Number, Ordered, Static
 def root(x: Array) -> Array:
     """The square root, with a gradient of 0 at 0, where a sum of squares would otherwise get NaN."""
     return xp.where(x == 0, 0, xp.sqrt(xp.where(x == 0, 1, x)))
-
-
-def _ratio(x: Array, y: Array) -> Array:
-    """x / y, or 0 where y is 0."""
-    return xp.where(y == 0, 0, x / xp.where(y == 0, 1, y))
 
 
 @op("sd", "var", "op.reduce_norm1")
@@ -92,7 +87,7 @@ def cosine_similarity(x: Ordered, y: Ordered, axis: Static[Axes] = None, *, keep
     """sum(x * y) / (norm2(x) norm2(y)), or 0 where either is all zeros."""
     a, b = _float_pair(x, y, axis)
     lengths = norm2(a, axis, keepdims=keepdims) * norm2(b, axis, keepdims=keepdims)
-    return _ratio(dot(a, b, axis, keepdims=keepdims), lengths).astype(floating(x).dtype)
+    return ratio(dot(a, b, axis, keepdims=keepdims), lengths).astype(floating(x).dtype)
 
 
 @op("math", "op.cosinedistance")
@@ -106,7 +101,7 @@ def jaccard_distance(x: Ordered, y: Ordered, axis: Static[Axes] = None, *, keepd
     """1 - sum(min(x, y)) / sum(max(x, y)), for elements of 0 or more. It is 0 where both are all zeros."""
     a, b = _float_pair(x, y, axis)
     union = reduce_sum(xp.maximum(a, b), axis, keepdims=keepdims)
-    return _ratio(norm1(a - b, axis, keepdims=keepdims), union).astype(floating(x).dtype)
+    return ratio(norm1(a - b, axis, keepdims=keepdims), union).astype(floating(x).dtype)
 
 
 @op("math", "op.hammingdistance")

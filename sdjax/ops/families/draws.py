@@ -1,13 +1,14 @@
 """Random draws whose shape, dtype or odds another tensor gives."""
 
 import jax
+import jax.numpy as jnp
 
 from sdjax.ir.dtypes import INT64, DType
-from sdjax.ops.context import available, random_key, widened
+from sdjax.ops.context import available, nan_unless, random_key, require, widened
 from sdjax.ops.families.random import random_normal, random_uniform
-from sdjax.ops.geometry import need_rank, need_sizes
+from sdjax.ops.geometry import lone, need_rank, need_sizes
 from sdjax.ops.registry import op
-from sdjax.ops.signature import Array, Float, Shaped
+from sdjax.ops.signature import Array, Float, Loose, Mask, Shaped
 
 
 @op(random=True)
@@ -35,3 +36,13 @@ def draw_classes(logits: Float, count: int = 1, dtype: DType = INT64) -> Array:
     need_rank(logits, 2, 2)
     need_sizes([count])
     return jax.random.categorical(random_key(), widened(logits), shape=(count, len(logits))).T.astype(dtype)
+
+
+@op(random=True, results=2)
+def switched_dropout(x: Float, rate: Loose, active: Mask) -> tuple[Array, Array]:
+    """`dropout` whose rate and switch are tensors of one element, whatever the mode of the run; also what it kept."""
+    wide, rate = widened(x), jnp.asarray(lone(rate, "rate"))
+    share = jnp.where(lone(active, "switch"), rate.astype(wide.dtype), 0)
+    require(valid := (share >= 0) & (share < 1), "needs a rate in [0, 1)")
+    kept = jax.random.uniform(random_key(), x.shape, wide.dtype) >= share
+    return nan_unless(valid, jnp.where(kept, wide / (1 - share), 0).astype(x.dtype)), kept

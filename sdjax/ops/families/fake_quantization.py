@@ -5,7 +5,7 @@ from jax import lax
 from sdjax.ir.errors import ArgumentError
 from sdjax.ops.context import require, widened, xp
 from sdjax.ops.families.arithmetic import clip, round_, true_divide
-from sdjax.ops.geometry import need_rank
+from sdjax.ops.geometry import lone, need_rank
 from sdjax.ops.problems import Problem, shape_problem
 from sdjax.ops.registry import op
 from sdjax.ops.signature import Array, Float
@@ -53,10 +53,7 @@ def fake_quant_with_min_max_vars(
 
     If both are 0, so is the result.
     """
-    for bound in (low, high):
-        if bound.size != 1:
-            raise shape_problem(f"needs one number as a bound, but {{}} has {bound.size}", bound)
-    low, high = low.reshape(()), high.reshape(())
+    low, high = lone(low, "bound"), lone(high, "bound")
     _require_ranges(low, high)
     return _quantized(x, low, high, num_bits, narrow_range)
 

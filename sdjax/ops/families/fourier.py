@@ -1,4 +1,4 @@
-"""Discrete Fourier transforms, as NumPy defines them, and the parts of complex numbers."""
+"""Discrete Fourier transforms, as NumPy defines them."""
 
 from collections.abc import Callable
 from typing import Literal, TypeAlias
@@ -8,7 +8,7 @@ from sdjax.ops.context import widened, xp
 from sdjax.ops.geometry import one_axis
 from sdjax.ops.problems import dtype_problem, shape_problem
 from sdjax.ops.registry import op
-from sdjax.ops.signature import Array, AsFloat, Number, Static
+from sdjax.ops.signature import Array, AsFloat, Static
 
 Norm: TypeAlias = Literal["backward", "ortho", "forward"]
 
@@ -49,15 +49,3 @@ def rfft(x: AsFloat, n: Static[int | None] = None, axis: int = -1, *, norm: Norm
 def irfft(x: AsFloat, n: Static[int | None] = None, axis: int = -1, *, norm: Norm = "backward") -> Array:
     """The real signal of `n` points whose `rfft` is x. For m terms n defaults to 2 * (m - 1), so give an odd one."""
     return _transform(xp.fft.irfft, x, 2 * (x.shape[one_axis(x, axis)] - 1) if n is None else n, axis, norm)
-
-
-@op("math", "op")
-def real(x: Number) -> Array:
-    """The real part."""
-    return xp.real(x)
-
-
-@op("math", "op")
-def imag(x: Number) -> Array:
-    """The imaginary part, which is 0 for real numbers."""
-    return xp.imag(x)

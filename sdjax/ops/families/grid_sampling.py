@@ -10,14 +10,13 @@ from jax import lax
 
 from sdjax.ir.dtypes import is_float
 from sdjax.ops.context import widened
-from sdjax.ops.families.convolutions_nd import add_channel_bias, need_filters, need_fit, window_on
-from sdjax.ops.families.layer_norms import OwnFloat
-from sdjax.ops.families.resampling import cubic_kernel
+from sdjax.ops.families.convolutions_nd import add_channel_bias, need_filters
+from sdjax.ops.filters import cubic_kernel
 from sdjax.ops.geometry import need_rank, need_shape, need_sizes
 from sdjax.ops.problems import shape_problem
 from sdjax.ops.registry import op
-from sdjax.ops.signature import Array, Float, Ints, Ordered, Static
-from sdjax.ops.windows import Margins
+from sdjax.ops.signature import Array, Float, Ints, Ordered, OwnFloat, Static
+from sdjax.ops.windows import Margins, need_fit, window_on
 
 Method: TypeAlias = Literal["nearest", "linear", "cubic"]
 Border: TypeAlias = Literal["zeros", "border", "reflection"]
@@ -127,9 +126,8 @@ def deformable_conv(
     need_shape(offsets, (batch, offset_groups * cells * rank, *counts), "an offset for each axis of each cell")
     need_shape(mask, (batch, offset_groups * cells, *counts), "a mask for each cell")
     moves, positions = widened(offsets).reshape(planes, *window.kernel, rank, *counts), []
-    for axis, (line, (before, _)) in enumerate(zip(window.cells(sizes), window.pads(sizes), strict=True)):
-        rest = jnp.expand_dims(line - before, [0, *(1 + a for a in range(2 * rank) if a % rank != axis)])
-        moved = rest.astype(moves.dtype) + lax.index_in_dim(moves, axis, rank + 1, keepdims=False)
+    for axis, rest in enumerate(window.cell_grids(sizes)):
+        moved = rest[None].astype(moves.dtype) + lax.index_in_dim(moves, axis, rank + 1, keepdims=False)
         positions.append(moved.reshape(planes, cells * windows))
     columns = _read(widened(x).reshape(planes, channels // offset_groups, *sizes), positions, "linear", "zeros")
     if mask is not None:

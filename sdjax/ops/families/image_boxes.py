@@ -1,24 +1,18 @@
-"""Ops on boxes, each of which is (y1, x1, y2, x2)."""
+"""Cropping and drawing boxes, each of which is (y1, x1, y2, x2)."""
 
-import math
 from collections.abc import Callable
-from typing import Annotated, Literal, TypeAlias
+from typing import Literal
 
 import numpy as np
 from jax import lax
 
-from sdjax.ir.errors import ArgumentError
-from sdjax.ops.context import index_dtype, require_range, settle, widened, xp
-from sdjax.ops.families.arithmetic import true_divide
+from sdjax.ops.context import index_dtype, require_range, xp
 from sdjax.ops.families.creation import scalar
-from sdjax.ops.families.image_resizing import interpolated_dtype, need_image_size
+from sdjax.ops.families.image_resizing import as_floats, interpolated_dtype, need_image_size
 from sdjax.ops.geometry import need_rank
-from sdjax.ops.problems import Problem, shape_problem
+from sdjax.ops.problems import shape_problem
 from sdjax.ops.registry import op
-from sdjax.ops.signature import Array, Float, Index, Ints, Operand, Ordered, Size, Static
-
-# Keeps its own dtype, so that boxes neither widen a half-precision image nor are rounded to suit it.
-OwnReal: TypeAlias = Annotated[Array, Operand("iuf", shared=False)]
+from sdjax.ops.signature import Array, Float, Index, Ints, Ordered, OwnReal, Static
 
 # Yellow, blue, red, lime, purple, olive, maroon, navy, aqua and fuchsia.
 _PALETTE = (
@@ -35,18 +29,14 @@ _PALETTE = (
 )
 
 
-def _as_floats(x: Array) -> Array:
-    return widened(x.astype(interpolated_dtype(x)))
-
-
-def _coordinates(boxes: Array, rank: int) -> Array:
+def box_corners(boxes: Array, rank: int) -> Array:
     need_rank(boxes, rank, rank)
     if boxes.shape[-1] != 4:
         raise shape_problem(f"needs 4 coordinates for each box in {{}}, not {boxes.shape[-1]}", boxes)
-    return _as_floats(boxes)
+    return as_floats(boxes)
 
 
-def _need_one_for_each(x: Array, boxes: Array) -> None:
+def need_one_for_each(x: Array, boxes: Array) -> None:
     need_rank(x, 1, 1)
     if len(x) != len(boxes):
         raise shape_problem(f"needs one element of {{}} for each box in {{}}: {len(x)} != {len(boxes)}", x, boxes)
@@ -88,8 +78,8 @@ def crop_and_resize(
     """
     need_rank(image, 4, 4)
     need_image_size(image, crop_out_size)
-    y1, x1, y2, x2 = _coordinates(crop_boxes, 2).T
-    _need_one_for_each(box_indices, crop_boxes)
+    y1, x1, y2, x2 = box_corners(crop_boxes, 2).T
+    need_one_for_each(box_indices, crop_boxes)
     (batch, height, width, channels), dtype = image.shape, interpolated_dtype(image)
     require_range(box_indices, 0, batch, f"got the box index {{value}} for a batch of {batch}")
     if len(crop_boxes) == 0:
@@ -98,7 +88,7 @@ def crop_and_resize(
     columns, columns_outside = _samples(x1, x2, crop_out_size[1], width)
     if method == "nearest":
         rows, columns = lax.round(rows), lax.round(columns)
-    image, owners = _as_floats(image), xp.asarray(box_indices).astype(index_dtype())[:, None, None]
+    image, owners = as_floats(image), xp.asarray(box_indices).astype(index_dtype())[:, None, None]
 
     def read_rows(y: Array) -> Array:
         def read(x: Array) -> Array:
@@ -119,7 +109,7 @@ def draw_bounding_boxes(images: Float, boxes: OwnReal, colors: OwnReal | None = 
     the rows of `colors`, in which a missing channel is 1, or else through ten colours (white on one channel).
     """
     need_rank(images, 4, 4)
-    corners = lax.stop_gradient(_coordinates(boxes, 3))
+    corners = lax.stop_gradient(box_corners(boxes, 3))
     batch, height, width, channels = images.shape
     if channels not in (1, 3, 4):
         raise shape_problem(f"needs 1, 3 or 4 channels in {{}}, not {channels}", images)
@@ -141,69 +131,3 @@ def draw_bounding_boxes(images: Float, boxes: OwnReal, colors: OwnReal | None = 
     turns = xp.arange(boxes.shape[1], dtype=np.int32) % len(colors)
     painted, _ = lax.scan(draw, xp.full(images.shape[:3], -1, np.int32), (corners.transpose(1, 2, 0), turns))
     return xp.where(painted[..., None] < 0, images, xp.take(colors, painted, 0, mode="clip"))
-
-
-def _suppress(
-    boxes: Array, scores: Array, limit: int, iou_threshold: float, score_threshold: float, size: Size, *, strict: bool
-) -> Array:
-    """Greedy suppression. If `strict`, a score or an overlap that equals its threshold rules a box out."""
-    corners = lax.stop_gradient(_coordinates(boxes, 2))
-    _need_one_for_each(scores, boxes)
-    if limit < 0:
-        raise Problem(ArgumentError, f"needs a max_out_size of 0 or more, not {limit}")
-    if not 0 <= iou_threshold <= 1:
-        raise Problem(ArgumentError, f"needs an iou_threshold in [0, 1], not {iou_threshold}")
-    if math.isnan(score_threshold):
-        raise Problem(ArgumentError, "needs a number as its score_threshold, not nan")
-    scores, limit = lax.stop_gradient(_as_floats(scores)), min(limit, len(boxes))
-    order = xp.argsort(-scores, stable=True).astype(np.int32)
-    corners, scores = xp.take(corners, order, 0, mode="clip"), xp.take(scores, order, mode="clip")
-    low, high = xp.minimum(corners[:, :2], corners[:, 2:]), xp.maximum(corners[:, :2], corners[:, 2:])
-    areas = xp.prod(high - low, 1)
-
-    def keep_best(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        count, kept, left = state
-        best = xp.argmax(left)
-        shared = xp.prod(xp.maximum(xp.minimum(high, high[best]) - xp.maximum(low, low[best]), 0), 1)
-        iou = xp.where(shared > 0, true_divide(shared, areas + areas[best] - shared), 0)
-        left &= ~(iou >= iou_threshold if strict else iou > iou_threshold)
-        return count + 1, kept.at[count].set(order[best], mode="drop"), left.at[best].set(False, mode="drop")
-
-    count, kept = xp.zeros((), np.int32), xp.full(limit, -1, np.int32)
-    if limit:
-        start = count, kept, scores > score_threshold if strict else scores >= score_threshold
-        count, kept, _ = lax.while_loop(lambda state: (state[0] < limit) & xp.any(state[2]), keep_best, start)
-    (length,) = settle(count, size)
-    return xp.pad(kept[:length], (0, max(length - limit, 0)), constant_values=-1)
-
-
-@op("image", "op")
-def non_max_suppression(
-    boxes: OwnReal,
-    scores: OwnReal,
-    max_out_size: Static[int],
-    iou_threshold: Static[float] = 0.5,
-    score_threshold: Static[float] = -math.inf,
-    *,
-    size: Size = None,
-) -> Array:
-    """The int32 indices of up to `max_out_size` boxes, best score first. -1 pads them to `size`.
-
-    A box, (y1, x1, y2, x2) with any two opposite corners, is dropped if its score is NaN or below `score_threshold`,
-    or if its intersection over union with a kept box is above `iou_threshold`. Of equal scores the first wins.
-    """
-    return _suppress(boxes, scores, max_out_size, iou_threshold, score_threshold, size, strict=False)
-
-
-@op("op")
-def non_max_suppression_v3(
-    boxes: OwnReal,
-    scores: OwnReal,
-    max_out_size: Static[int],
-    iou_threshold: Static[float] = 0.5,
-    score_threshold: Static[float] = -math.inf,
-    *,
-    size: Size = None,
-) -> Array:
-    """`non_max_suppression` that also drops a box whose score or overlap equals its threshold."""
-    return _suppress(boxes, scores, max_out_size, iou_threshold, score_threshold, size, strict=True)

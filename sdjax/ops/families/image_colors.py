@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from sdjax.ops.context import widened, xp
+from sdjax.ops.families.arithmetic import ratio
 from sdjax.ops.geometry import need_rank, one_axis
 from sdjax.ops.problems import shape_problem
 from sdjax.ops.registry import op
@@ -33,11 +34,6 @@ def _mixed(x: Array, axis: int, matrix: Sequence[Sequence[float]]) -> Array:
     return _joined([row[0] * a + row[1] * b + row[2] * c for row in matrix], axis, x)
 
 
-def _ratio(x: Array, y: Array) -> Array:
-    """x / y, or 0 with a finite gradient where y is 0."""
-    return xp.where(y == 0, 0, x / xp.where(y == 0, 1, y))
-
-
 def _chroma_and_value(r: Array, g: Array, b: Array) -> tuple[Array, Array]:
     value = xp.maximum(xp.maximum(r, g), b)
     return value - xp.minimum(xp.minimum(r, g), b), value
@@ -45,7 +41,7 @@ def _chroma_and_value(r: Array, g: Array, b: Array) -> tuple[Array, Array]:
 
 def _hue_chroma_value(r: Array, g: Array, b: Array) -> tuple[Array, Array, Array]:
     chroma, value = _chroma_and_value(r, g, b)
-    red, green, blue = _ratio(g - b, chroma), 2 + _ratio(b - r, chroma), 4 + _ratio(r - g, chroma)
+    red, green, blue = ratio(g - b, chroma), 2 + ratio(b - r, chroma), 4 + ratio(r - g, chroma)
     sixths = xp.where(r == value, red, xp.where(g == value, green, blue))
     return xp.where(sixths < 0, sixths + 6, sixths) / 6, chroma, value
 
@@ -59,7 +55,7 @@ def _rgb(hue: Array, chroma: Array, value: Array) -> list[Array]:
 def rgb_to_hsv(x: Float, axis: int = -1) -> Array:
     """Hue as a share of a turn from red, saturation (max - min) / max, and value max. Grey has the hue 0."""
     hue, chroma, value = _hue_chroma_value(*_channels(x, axis))
-    return _joined([hue, _ratio(chroma, value), value], axis, x)
+    return _joined([hue, ratio(chroma, value), value], axis, x)
 
 
 @op("image", "op")
@@ -123,6 +119,6 @@ def adjust_saturation(x: Float, factor: Float, axis: int = -1) -> Array:
     channels, factor = _channels(x, axis), widened(factor)
     chroma, value = _chroma_and_value(*channels)
     # Scaling each channel's distance from the value keeps the hue, which has no gradient at grey.
-    saturation = _ratio(chroma, value) * factor
-    gain = xp.where(saturation > 1, _ratio(value, chroma), xp.where(saturation < 0, 0, factor))
+    saturation = ratio(chroma, value) * factor
+    gain = xp.where(saturation > 1, ratio(value, chroma), xp.where(saturation < 0, 0, factor))
     return _joined([value - (value - channel) * gain for channel in channels], axis, x)

@@ -17,6 +17,7 @@ from sdjax.ir.dtypes import FLOAT32, DType, is_float
 from sdjax.ir.enums import Choice
 from sdjax.ir.errors import ArgumentError
 from sdjax.ops.context import index_dtype, widened, xp
+from sdjax.ops.filters import GAUSSIAN, KEYS, MITCHELL, TRIANGLE, Filter, cubic, lanczos
 from sdjax.ops.geometry import need_rank
 from sdjax.ops.problems import Problem, shape_problem
 from sdjax.ops.registry import op
@@ -43,34 +44,15 @@ class ImageResizeMethod(Choice):
         return super()._missing_(name if name in cls.__members__ else value)
 
 
-class _Kernel(NamedTuple):
-    radius: float
-    weigh: Callable[[Array], Array]  # of distances in [0, radius)
-    steps: int | None = None  # positions are rounded to this many to a pixel
-    repeats_edge: bool = False  # otherwise taps beyond the edge are left out
-
-
-def _cubic(b: float, c: float) -> Callable[[Array], Array]:
-    """Mitchell and Netravali's family, up to a factor. Keys' cubic with the coefficient a is b = 0, c = -a."""
-
-    def weigh(d: Array) -> Array:
-        near = ((12 - 9 * b - 6 * c) * d + (12 * b + 6 * c - 18)) * d * d + (6 - 2 * b)
-        return xp.where(d < 1, near, (2 - d) ** 2 * ((2 * b + 6 * c) - (b + 6 * c) * d))
-
-    return weigh
-
-
-_TRIANGLE = _Kernel(1, lambda d: 1 - d)
-_KEYS = _Kernel(2, _cubic(0, 0.5))
-_TABLED_KEYS = _KEYS._replace(steps=_CUBIC_STEPS)
-_LEGACY_KEYS = _Kernel(2, _cubic(0, 0.75), _CUBIC_STEPS, repeats_edge=True)
+_TABLED_KEYS = KEYS._replace(steps=_CUBIC_STEPS)
+_LEGACY_KEYS = Filter(2, cubic(0, 0.75), _CUBIC_STEPS, repeats_edge=True)
 _KERNELS = {
-    ImageResizeMethod.RESIZE_BILINEAR: _TRIANGLE,
-    ImageResizeMethod.RESIZE_BICUBIC: _KEYS,
-    ImageResizeMethod.RESIZE_GAUSSIAN: _Kernel(1.5, lambda d: xp.exp(-2 * d * d)),
-    ImageResizeMethod.RESIZE_LANCZOS3: _Kernel(3, lambda d: xp.sinc(d) * xp.sinc(d / 3)),
-    ImageResizeMethod.RESIZE_LANCZOS5: _Kernel(5, lambda d: xp.sinc(d) * xp.sinc(d / 5)),
-    ImageResizeMethod.RESIZE_MITCHELLCUBIC: _Kernel(2, _cubic(1 / 3, 1 / 3)),
+    ImageResizeMethod.RESIZE_BILINEAR: TRIANGLE,
+    ImageResizeMethod.RESIZE_BICUBIC: KEYS,
+    ImageResizeMethod.RESIZE_GAUSSIAN: GAUSSIAN,
+    ImageResizeMethod.RESIZE_LANCZOS3: lanczos(3),
+    ImageResizeMethod.RESIZE_LANCZOS5: lanczos(5),
+    ImageResizeMethod.RESIZE_MITCHELLCUBIC: MITCHELL,
 }
 
 
@@ -106,6 +88,11 @@ def interpolated_dtype(x: Array) -> DType:
     return x.dtype if is_float(x.dtype) else FLOAT32
 
 
+def as_floats(x: Array) -> Array:
+    """x in the dtype that it is interpolated in."""
+    return widened(x.astype(interpolated_dtype(x)))
+
+
 def _grids(x: Array, size: Ints, align_corners: bool, half_pixel_centers: bool) -> dict[int, _Grid]:
     """The grids for the height and the width, by axis."""
     need_image_size(x, size)
@@ -123,7 +110,7 @@ def _grids(x: Array, size: Ints, align_corners: bool, half_pixel_centers: bool) 
     return grids
 
 
-def _kernel_taps(grid: _Grid, dtype: DType, *, kernel: _Kernel, antialias: bool = False) -> tuple[Array, Array]:
+def _kernel_taps(grid: _Grid, dtype: DType, *, kernel: Filter, antialias: bool = False) -> tuple[Array, Array]:
     (pixel, rest), unit = grid.positions(), grid.unit
     if kernel.steps:
         rest, unit = xp.round(rest.astype(dtype) * (kernel.steps / unit)).astype(rest.dtype), kernel.steps
@@ -158,8 +145,7 @@ def _blend(x: Array, axis: int, taps: Array, weights: Array) -> Array:
 
 
 def _resample(x: Array, grids: dict[int, _Grid], find_taps: Callable[[_Grid, DType], tuple[Array, Array]]) -> Array:
-    dtype = interpolated_dtype(x)
-    x = widened(x.astype(dtype))
+    dtype, x = interpolated_dtype(x), as_floats(x)
     for axis, grid in grids.items():
         x = _blend(x, axis, *find_taps(grid, x.dtype))
     return x.astype(dtype)
@@ -175,7 +161,7 @@ def resize_bilinear(
     `half_pixel_centers` (i + 0.5) * in / out - 0.5.
     """
     grids = _grids(x, size, align_corners, half_pixel_centers)
-    return _resample(x, grids, functools.partial(_kernel_taps, kernel=_TRIANGLE))
+    return _resample(x, grids, functools.partial(_kernel_taps, kernel=TRIANGLE))
 
 
 @op("op")

@@ -39,7 +39,7 @@ def pick(x: Array, key: tuple[Any, ...]) -> Array:
     return x[key] if current.get().on_host else x.at[key].get(mode="fill")
 
 
-@op("sd", "op", host=True)
+@op("sd", "op", host=True, strings="coded")
 def gather(x: Tensor, indices: Index, axis: Static[int] = 0) -> Array:
     """The slices of x at `indices` along an axis, which the axes of `indices` replace."""
     axis = one_axis(x, axis)
@@ -48,7 +48,7 @@ def gather(x: Tensor, indices: Index, axis: Static[int] = 0) -> Array:
     return pick(x, (slice(None),) * axis + (checked(indices, x.shape[axis]),))
 
 
-@op("sd", "op")
+@op("sd", "op", strings=True)
 def gather_nd(x: Tensor, indices: Index, *, batch_dims: int = 0) -> Array:
     """The slices of x whose coordinates the last axis of `indices` holds.
 
@@ -82,7 +82,7 @@ def embedding_lookup(x: Tensor, indices: Index, partition_mode: PartitionMode = 
     return pick(x, (xp.where(ids < 0, x.shape[0], ids),))
 
 
-@op("sd", "op", host=True)
+@op("sd", "op", host=True, strings="coded")
 def slice_(x: Tensor, begin: Static[Ints], size: Static[Ints]) -> Array:
     """The block of x that starts at `begin` and has the shape `size`, in which -1 means "to the end"."""
     if not len(begin) == len(size) == x.ndim:
@@ -98,7 +98,7 @@ def slice_(x: Tensor, begin: Static[Ints], size: Static[Ints]) -> Array:
     return x[tuple(key)]
 
 
-@op("sd", "op", host=True)
+@op("sd", "op", host=True, strings="coded")
 def strided_slice(
     x: Tensor,
     begin: Static[Ints],
@@ -136,7 +136,7 @@ def strided_slice(
     return getitem(x, key=tuple(key))
 
 
-@op(host=True)
+@op(host=True, strings="coded")
 def slice_axes(
     x: Tensor,
     starts: Static[Ints],
@@ -167,7 +167,7 @@ def clamped(start: int | None, stop: int | None, step: int | None, size: int) ->
     return slice(picked.start, picked.stop if picked.stop >= 0 else None, picked.step)
 
 
-@op(host=True)
+@op(host=True, strings="coded")
 def getitem(x: Tensor, *arrays: Loose, key: tuple[object, ...], bounds: Static[Ints] = ()) -> Array:
     """NumPy's `x[key]`."""
     for array in arrays:

@@ -1,28 +1,19 @@
 """Normalisations in the forms that imported models have. Statistics are computed in float32 or wider."""
 
 import math
-from typing import Annotated, TypeAlias
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from sdjax.ir.errors import ArgumentError
 from sdjax.ops.context import widened
+from sdjax.ops.families.arithmetic import ratio
 from sdjax.ops.families.distances import norm2, root
+from sdjax.ops.families.normalization import damped_by_neighbours, mean_and_variance
 from sdjax.ops.geometry import need_rank, need_shape, one_axis, some_axes, stretches_to
 from sdjax.ops.problems import Problem, shape_problem
 from sdjax.ops.registry import op
-from sdjax.ops.signature import Array, Axes, Float, Operand
-
-# Keeps its own dtype, so that float32 parameters do not widen a half-precision result.
-OwnFloat: TypeAlias = Annotated[Array, Operand("f", shared=False)]
-
-
-def _centred(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array, Array]:
-    """x less its mean, the mean and the variance."""
-    mean = jnp.mean(x, axes, keepdims=True)
-    return x - mean, mean, jnp.mean(jnp.square(x - mean), axes, keepdims=True)
+from sdjax.ops.signature import Array, Axes, Float, OwnFloat
 
 
 def _per_channel(parameter: Array, x: Array, role: str) -> Array:
@@ -67,7 +58,7 @@ def training_batch_norm(
     wide = widened(x)
     axes = tuple(axis for axis, size in enumerate(_per_channel(mean, wide, "mean").shape) if size == 1)
     need_shape(variance, mean.shape, "a variance in the shape of the mean")
-    found = [each.reshape(mean.shape) for each in _centred(wide, axes)[1:]]
+    found = [each.reshape(mean.shape) for each in mean_and_variance(wide, axes)]
     running = [
         (decay * old.astype(new.dtype) + (1 - decay) * new).astype(old.dtype)
         for old, new in zip((mean, variance), found, strict=True)
@@ -89,9 +80,25 @@ def instance_norm(x: Float, gain: Float, bias: Float, *, groups: int | None = No
     wide = widened(x if groups is None else x.reshape(len(x), groups, channels // groups, *x.shape[2:]))
     need_shape(gain, wide.shape[1:2], "a gain for each channel")
     need_shape(bias, wide.shape[1:2], "a bias for each channel")
-    centred, _, variance = _centred(wide, tuple(range(2, wide.ndim)))
-    result = centred * (lax.rsqrt(variance + epsilon) * _per_channel(gain, wide, "gain"))
+    mean, variance = mean_and_variance(wide, tuple(range(2, wide.ndim)))
+    result = (wide - mean) * (lax.rsqrt(variance + epsilon) * _per_channel(gain, wide, "gain"))
     return (result + _per_channel(bias, wide, "bias")).reshape(x.shape).astype(x.dtype)
+
+
+@op(results=3)
+def trailing_layer_norm(
+    x: Float, gain: Float, bias: Float | None = None, *, axis: int = -1, epsilon: float = 1e-5
+) -> tuple[Array, Array, Array]:
+    """Layer normalisation over all the axes from `axis` on; also the mean, and 1 / sqrt(variance + epsilon)."""
+    wide = widened(x)
+    mean, variance = mean_and_variance(wide, tuple(range(one_axis(x, axis), x.ndim)))
+    scale = lax.rsqrt(variance + epsilon)
+    stretches_to(gain, x)
+    result = ((wide - mean) * scale).astype(x.dtype) * gain
+    if bias is not None:
+        stretches_to(bias, x)
+        result += bias
+    return result, mean, scale
 
 
 @op(results=2)
@@ -106,8 +113,8 @@ def trailing_rms_norm(x: OwnFloat, gain: OwnFloat, *, axis: int = -1, epsilon: f
 @op()
 def mean_variance_norm(x: Float, axis: Axes = None, *, epsilon: float = 1e-9) -> Array:
     """(x - mean) / (standard deviation + epsilon) over the given axes."""
-    centred, _, variance = _centred(widened(x), some_axes(x, axis))
-    return (centred / (root(variance) + epsilon)).astype(x.dtype)
+    mean, variance = mean_and_variance(wide := widened(x), some_axes(x, axis))
+    return ((wide - mean) / (root(variance) + epsilon)).astype(x.dtype)
 
 
 @op()
@@ -121,7 +128,7 @@ def lp_normalize(x: Float, axis: int = -1, *, p: int = 2) -> Array:
     limits = jnp.finfo(wide.dtype)
     unit = wide / jnp.where(jnp.isfinite(greatest) & (greatest > 0), jnp.minimum(greatest, 1 / limits.tiny), 1)
     norm = jnp.sum(jnp.abs(unit), axis, keepdims=True) if p == 1 else norm2(unit, (axis,), keepdims=True)
-    return jnp.where(norm == 0, 0, unit / jnp.where(norm == 0, 1, norm)).astype(x.dtype)
+    return ratio(unit, norm).astype(x.dtype)
 
 
 @op()
@@ -133,7 +140,4 @@ def cross_channel_norm(x: Float, size: int, *, alpha: float = 1e-4, beta: float 
     need_rank(x, 2)
     if size < 1:
         raise Problem(ArgumentError, f"needs a size of 1 or more, not {size}")
-    wide, rest = widened(x), x.ndim - 2
-    kernel, pads = (1, size, *(1,) * rest), ((0, 0), ((size - 1) // 2, size // 2), *((0, 0),) * rest)
-    squares = lax.reduce_window(wide * wide, np.zeros((), wide.dtype), lax.add, kernel, (1,) * x.ndim, pads)
-    return (wide * (bias + alpha / size * squares) ** -beta).astype(x.dtype)
+    return damped_by_neighbours(x, 1, ((size - 1) // 2, size // 2), alpha / size, beta, bias)

@@ -5,9 +5,9 @@ import math
 from jax import lax
 
 from sdjax.ir.errors import ArgumentError
-from sdjax.ops.context import available, widened, xp
+from sdjax.ops.context import widened, xp
 from sdjax.ops.families.arithmetic import abs_, add, clip, divide_no_nan, sub
-from sdjax.ops.families.creation import scalar
+from sdjax.ops.families.creation import fill_like, scalar
 from sdjax.ops.geometry import broadcastable, same_shape, stretches_to
 from sdjax.ops.problems import Problem
 from sdjax.ops.registry import op
@@ -28,7 +28,7 @@ def overwrite(x: Tensor, y: Tensor | None = None) -> Array:
 @op("sd", "op.set_scalar")
 def scalar_set(x: Shaped, value: Scalar) -> Array:
     """A tensor with the shape and dtype of x, in which every element is `value`."""
-    return xp.full(x.shape, scalar(value, available(x.dtype)))
+    return fill_like(x, value)
 
 
 @op("op")

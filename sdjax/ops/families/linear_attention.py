@@ -1,18 +1,17 @@
 """Attention as a recurrence on a matrix for each head."""
 
-import math
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 
 from sdjax.ops.context import widened
+from sdjax.ops.families.attention import default_scale
 from sdjax.ops.families.attention_parts import merge_heads, unpack_heads
-from sdjax.ops.families.layer_norms import OwnFloat
 from sdjax.ops.geometry import need_rank, need_shape
 from sdjax.ops.problems import shape_problem
 from sdjax.ops.registry import op
-from sdjax.ops.signature import Array, Float
+from sdjax.ops.signature import Array, Float, OwnFloat
 
 
 @op(results=lambda given: 2 + given["keep_states"])
@@ -69,6 +68,6 @@ def linear_attention(
 
     rows = *(jnp.moveaxis(each, 2, 0) for each in (q, k, v)), gate(decay, value_heads * features), gate(rate, 1)
     last, (reads, *states) = lax.scan(step, jnp.zeros(shape, q.dtype) if state is None else state.astype(q.dtype), rows)
-    result = merge_heads(jnp.moveaxis(reads, 0, 2) * (1 / math.sqrt(features) if scale is None else scale), queries)
+    result = merge_heads(jnp.moveaxis(reads, 0, 2) * (default_scale(features) if scale is None else scale), queries)
     dtype = (queries if state is None else state).dtype
     return result, last.astype(dtype), *(jnp.swapaxes(each, 0, 1).astype(dtype) for each in states)

@@ -14,25 +14,15 @@ from sdjax.ops.geometry import need_rank, need_sizes
 from sdjax.ops.problems import Problem, dtype_problem, shape_problem
 from sdjax.ops.registry import op
 from sdjax.ops.signature import Array, Index, Ints, Static, Tensor
-from sdjax.ops.tensor_list import Listed, TensorList
-
-_UNWRITTEN = "reads an element of a tensor array that was never written"
+from sdjax.ops.tensor_list import UNWRITTEN, Listed, TensorList, element_shape_of, list_type
 
 
 def _joined(*parts: Shape | None) -> Shape | None:
     return None if None in parts else tuple(size for part in parts for size in part or ())
 
 
-def _element(t: TensorType) -> Shape | None:
-    return None if t.shape is None else t.shape[1:]
-
-
-def _list_of(dtype: DType | None, element: Shape | None = None) -> TensorType:
-    return TensorType(dtype, _joined((None,), element), is_list=True)
-
-
 def _new_type(dtype: DType, element_shape: Any, **_: Any) -> TensorType:
-    return _list_of(dtype, None if isinstance(element_shape, TensorType) else element_shape)
+    return list_type(dtype, None if isinstance(element_shape, TensorType) else element_shape)
 
 
 @op(infer=_new_type)
@@ -45,14 +35,14 @@ def list_new(dtype: DType, size: Static[int | None] = None, element_shape: Stati
     return empty if element_shape is None else empty.shaped(element_shape)
 
 
-@op(infer=lambda x, **_: _list_of(x.dtype, _element(x)))
+@op(infer=lambda x, **_: list_type(x.dtype, element_shape_of(x)))
 def list_unstack(x: Tensor) -> TensorList:
     """The rows of x."""
     need_rank(x, 1)
     return TensorList(x.dtype, rows=x, written=xp.ones(len(x), bool))
 
 
-@op(infer=lambda x, **_: _list_of(x.dtype))
+@op(infer=lambda x, **_: list_type(x.dtype))
 def list_split(x: Tensor, lengths: Static[Ints]) -> TensorList:
     """x cut into runs of rows."""
     need_rank(x, 1)
@@ -67,7 +57,7 @@ def _accepts(array: TensorList, x: Array) -> None:
         raise dtype_problem(f"holds {array.dtype}, but {{}} is {x.dtype}", x)
 
 
-@op(infer=lambda array, **_: _list_of(array.dtype))
+@op(infer=lambda array, **_: list_type(array.dtype))
 def list_put(array: Listed, positions: Static[Ints], rows: Tensor) -> TensorList:
     """A growing array with `rows` at these positions."""
     _accepts(array, rows)
@@ -77,7 +67,7 @@ def list_put(array: Listed, positions: Static[Ints], rows: Tensor) -> TensorList
     return replace(array, items=tuple(items.get(position) for position in range(max(items, default=-1) + 1)))
 
 
-@op(infer=lambda array, rows, **_: _list_of(array.dtype, _element(rows)))
+@op(infer=lambda array, rows, **_: list_type(array.dtype, element_shape_of(rows)))
 def list_scatter(array: Listed, indices: Index, rows: Tensor) -> TensorList:
     """An array of fixed size with `rows` at these indices, which must differ."""
     _accepts(array, rows)
@@ -97,16 +87,16 @@ def _positions(array: TensorList, indices: Array) -> Array:
     return xp.asarray(indices).astype(index_dtype())
 
 
-@op(infer=lambda array, indices, **_: TensorType(array.dtype, _joined(indices.shape, _element(array))))
+@op(infer=lambda array, indices, **_: TensorType(array.dtype, _joined(indices.shape, element_shape_of(array))))
 def list_gather(array: Listed, indices: Index) -> Array:
     """The element at an index, or those at several, stacked."""
     positions = _positions(array, indices)
     if array.items is not None and isinstance(indices, np.ndarray) and indices.ndim == 0:  # of whatever shape
         if (item := array.items[int(indices)]) is None:
-            raise Problem(OutOfRangeError, _UNWRITTEN)
+            raise Problem(OutOfRangeError, UNWRITTEN)
         return item
     rows, written = array.dense()
-    require(written.at[positions].get(mode="clip"), _UNWRITTEN)
+    require(written.at[positions].get(mode="clip"), UNWRITTEN)
     return rows.at[positions].get(mode="fill", wrap_negative_indices=False)
 
 
@@ -114,7 +104,7 @@ def list_gather(array: Listed, indices: Index) -> Array:
 def list_stack(array: Listed) -> Array:
     """All the elements, along a new first axis."""
     rows, written = array.dense()
-    require(written, _UNWRITTEN)
+    require(written, UNWRITTEN)
     return rows
 
 
@@ -125,7 +115,7 @@ def list_concat(array: Listed) -> Array:
         rows = list_stack(array)
         return rows if rows.ndim == 1 and not rows.size else xp.concatenate(rows)
     if any(item is None for item in array.items):
-        raise Problem(OutOfRangeError, _UNWRITTEN)
+        raise Problem(OutOfRangeError, UNWRITTEN)
     return xp.concatenate(array.items)
 
 

@@ -34,14 +34,14 @@ def compare_to(relation: Callable[[Any, Any], Any], x: Array, number: float | Fr
     return xp.where(x <= np.asarray(below, x.dtype), relation(below, number), relation(below + 1, number))
 
 
-@op("sd", "var", "op.equals", "op.equals_scalar", host=True)
+@op("sd", "var", "op.equals", "op.equals_scalar", host=True, strings="coded")
 def eq(x: Tensor, y: Tensor) -> Array:
     """x == y, as booleans."""
     broadcastable(x, y)
     return xp.equal(x, y)
 
 
-@op("sd", "var", "op.not_equals", "op.notequals_scalar", host=True)
+@op("sd", "var", "op.not_equals", "op.notequals_scalar", host=True, strings="coded")
 def neq(x: Tensor, y: Tensor) -> Array:
     """x != y, as booleans."""
     broadcastable(x, y)
@@ -155,14 +155,14 @@ def numeric_xor(x: Ordered, y: Ordered, comparable: Scalar = 0) -> Array:
     return logical_xor(~numeric_not(x, comparable), ~numeric_not(y, comparable))
 
 
-@op("sd", "op", host=True)
+@op("sd", "op", host=True, strings="coded")
 def where(condition: Mask, x: Tensor, y: Tensor) -> Array:
     """x where the condition holds, and y elsewhere."""
     broadcastable(condition, x, y)
     return xp.where(condition, x, y)
 
 
-@op("op", host=True)
+@op("op", host=True, strings="coded")
 def select(condition: Mask, x: Tensor, y: Tensor) -> Array:
     """`where`, except that a vector of conditions picks whole rows, along the first axis."""
     broadcastable(x, y)

@@ -1,16 +1,18 @@
 """Loss functions. Building one through `sd.loss` also marks its result as a loss of the graph."""
 
 import math
+from typing import Literal
 
 import jax
+import numpy as np
 
 from sdjax.ir.errors import ArgumentError
-from sdjax.ops.context import widened, xp
+from sdjax.ops.context import index_dtype, nan_unless, require_range, widened, xp
 from sdjax.ops.families.activations import softplus
-from sdjax.ops.families.arithmetic import abs_
+from sdjax.ops.families.arithmetic import abs_, ratio
 from sdjax.ops.families.moments import x_log_y
 from sdjax.ops.families.sorting import class_positions
-from sdjax.ops.geometry import need_rank, one_axis, same_shape, stretches_to
+from sdjax.ops.geometry import need_rank, need_shape, one_axis, same_shape, stretches_to
 from sdjax.ops.options import LossReduce
 from sdjax.ops.problems import Problem
 from sdjax.ops.registry import op
@@ -33,7 +35,7 @@ def _reduced(losses: Array, weights: Array | None, how: LossReduce, like: Array)
     if how is not LossReduce.SUM:
         counted = weights if how is LossReduce.MEAN_BY_WEIGHT else (weights != 0).astype(losses.dtype)
         divisor = xp.sum(counted) * (losses.size // max(weights.size, 1))
-        total = xp.where(divisor == 0, 0, total / xp.where(divisor == 0, 1, divisor))
+        total = ratio(total, divisor)
     return total.astype(like.dtype)
 
 
@@ -234,3 +236,33 @@ def sparse_softmax_cross_entropy(logits: Float, labels: Index) -> Array:
     log_p = jax.nn.log_softmax(widened(logits))
     picked = xp.take_along_axis(log_p, positions, -1, mode="fill", wrap_negative_indices=False)
     return -picked[..., 0].astype(logits.dtype)
+
+
+@op()
+def negative_log_likelihood(
+    log_probabilities: Float,
+    labels: Index,
+    class_weights: Float | None = None,
+    *,
+    reduction: Literal["none", "sum", "mean"] = "mean",
+    ignore_index: int | None = None,
+) -> Array:
+    """-log_probabilities[n, label, ...] * class_weights[label]. The mean divides by the sum of those weights."""
+    need_rank(log_probabilities, 2)
+    batch, classes, *rest = log_probabilities.shape
+    need_shape(labels, (batch, *rest), "labels in the shape of the scores without axis 1")
+    need_shape(class_weights, (classes,), "weights of [classes]")
+    labels, limits = xp.asarray(labels).astype(index_dtype()), np.iinfo(index_dtype())
+    possible = ignore_index is not None and limits.min <= ignore_index <= limits.max
+    counted = xp.asarray(labels != ignore_index) if possible else xp.ones(labels.shape, bool)
+    labels = xp.where(counted, labels, 0)
+    require_range(labels, 0, classes, f"got the label {{value}} for {classes} classes")
+    wide = widened(log_probabilities)
+    picked = xp.take_along_axis(wide, labels[:, None], 1, mode="clip")[:, 0]
+    weights = counted.astype(wide.dtype)
+    if class_weights is not None:
+        weights *= xp.take(widened(class_weights), labels, mode="clip")
+    losses = nan_unless((labels >= 0) & (labels < classes), xp.where(counted, -picked, 0) * weights)
+    if reduction != "none":
+        losses = xp.sum(losses) / (xp.sum(weights) if reduction == "mean" else 1)
+    return losses.astype(log_probabilities.dtype)

@@ -1,4 +1,4 @@
-"""Casts to the dtypes of 8 bits and fewer, and reading one dtype's bits as another's."""
+"""Casts to the dtypes of 8 bits and fewer."""
 
 from typing import Literal, TypeAlias
 
@@ -9,10 +9,10 @@ from sdjax.ir.dtypes import FLOAT32, NARROW, STRING, DType, bit_width, kind_of
 from sdjax.ir.errors import ArgumentError
 from sdjax.ops.context import available, xp
 from sdjax.ops.families.conversion import cast
-from sdjax.ops.problems import Problem, dtype_problem
+from sdjax.ops.problems import Problem
 from sdjax.ops.registry import op
 from sdjax.ops.signature import Array, Shaped, Tensor
-from sdjax.ops.text import cast_text
+from sdjax.ops.text_casts import cast_text
 
 Rounding: TypeAlias = Literal["up", "down", "nearest"]
 
@@ -62,12 +62,3 @@ def narrow_cast(
         return _power_of_two(x, saturate, rounding)
     limit = float(ml_dtypes.finfo(dtype).max)
     return (xp.clip(x, -limit, limit) if saturate or bit_width(dtype) < 8 else x).astype(dtype)
-
-
-@op(bits=True)
-def reinterpret(x: Tensor, dtype: DType) -> Array:
-    """The bits of each element as a number of another dtype of the same width. It has no gradient."""
-    if bit_width(dtype) != bit_width(x.dtype):
-        widths = f"{bit_width(x.dtype)} bits != {bit_width(dtype)}"
-        raise dtype_problem(f"cannot read the {x.dtype} of {{}} as {dtype}: {widths}", x)
-    return x[..., None].view(dtype)[..., 0]

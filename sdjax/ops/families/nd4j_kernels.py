@@ -7,12 +7,12 @@ from jax import lax
 
 from sdjax.ir.dtypes import DType, is_float
 from sdjax.ir.errors import ArgumentError
-from sdjax.ops.context import require, widened, xp
+from sdjax.ops.context import widened, xp
 from sdjax.ops.families.creation import range_
 from sdjax.ops.geometry import need_rank, some_axes
 from sdjax.ops.problems import Problem, shape_problem
 from sdjax.ops.registry import op
-from sdjax.ops.signature import Array, Axes, Float, Ints, Mask, Scalar, Static, Tensor
+from sdjax.ops.signature import Array, Axes, Float, Ints, Scalar, Static, Tensor
 from sdjax.ops.windows import DataFormat, PaddingMode, layout_of, window_of
 
 
@@ -79,10 +79,3 @@ def qr_by_reflections(x: Float, full: bool = False) -> tuple[Array, Array]:
     q, r = lax.scan(lambda each, k: (reflect(k, each), None), start, positions[: min(columns, rows - 1)])[0]
     kept = rows if full else min(rows, columns)
     return q[..., :kept].astype(x.dtype), xp.triu(r[..., :kept, :]).astype(x.dtype)
-
-
-@op()
-def require_true(condition: Mask, message: str = "") -> Array:
-    """True. The run fails, quoting `message`, unless all of `condition` is; under your own `jit` it cannot."""
-    require(holds := xp.all(condition), "failed" + (f": {message.rstrip('.')}" if message else ""))
-    return holds

@@ -3,13 +3,14 @@
 import math
 from typing import Literal
 
+import numpy as np
 from jax import lax
 
 from sdjax.ir.dtypes import is_float
 from sdjax.ir.errors import ArgumentError
 from sdjax.ops import context
 from sdjax.ops.context import widened, xp
-from sdjax.ops.geometry import need_rank, need_shape, one_axis, some_axes, stretches_to
+from sdjax.ops.geometry import need_rank, need_shape, one_axis, some_axes
 from sdjax.ops.problems import Problem, dtype_problem, shape_problem
 from sdjax.ops.registry import op
 from sdjax.ops.signature import Array, Axes, Float, Ints, Number, State, Static
@@ -37,7 +38,7 @@ def _affine(normal: Array, x: Array, axes: Ints, gain: Array | None, bias: Array
     return normal.astype(x.dtype)
 
 
-def _moments(x: Array, axes: Ints) -> tuple[Array, Array]:
+def mean_and_variance(x: Array, axes: Ints) -> tuple[Array, Array]:
     mean = xp.mean(x, axes, keepdims=True)
     return mean, xp.mean(xp.square(x - mean), axes, keepdims=True)
 
@@ -51,7 +52,7 @@ def _inverse_root(variance: Array, epsilon: float) -> Array:
 def _standardized(x: Array, axes: Ints, epsilon: float) -> Array:
     x = widened(x)
     if epsilon != 0:
-        mean, variance = _moments(x, axes)
+        mean, variance = mean_and_variance(x, axes)
         return (x - mean) * _inverse_root(variance, epsilon)
     # The mean of equal numbers may round away from them, so it is their range that tells that they are equal.
     # Dividing by it changes no result, and keeps the squares from overflowing or vanishing.
@@ -60,7 +61,7 @@ def _standardized(x: Array, axes: Ints, epsilon: float) -> Array:
     extent = xp.max(fixed, axes, keepdims=True, initial=-math.inf) - least
     flat = extent == 0
     unit = (x - least) / xp.where(flat, 1, extent)
-    mean, variance = _moments(unit, axes)
+    mean, variance = mean_and_variance(unit, axes)
     return xp.where(flat, 0, (unit - mean) * lax.rsqrt(xp.where(flat, 1, variance)))
 
 
@@ -97,22 +98,6 @@ def layer_norm(
     channels = _channel_axis(x, channels_first)
     axes = channels if isinstance(axis, str) else some_axes(x, axis)
     return _affine(_standardized(x, axes, epsilon), x, channels, gain, bias)
-
-
-@op(results=3)
-def trailing_layer_norm(
-    x: Float, gain: Float, bias: Float | None = None, *, axis: int = -1, epsilon: float = 1e-5
-) -> tuple[Array, Array, Array]:
-    """Layer normalisation over all the axes from `axis` on; also the mean, and 1 / sqrt(variance + epsilon)."""
-    wide = widened(x)
-    mean, variance = _moments(wide, tuple(range(one_axis(x, axis), x.ndim)))
-    scale = lax.rsqrt(variance + epsilon)
-    stretches_to(gain, x)
-    result = ((wide - mean) * scale).astype(x.dtype) * gain
-    if bias is not None:
-        stretches_to(bias, x)
-        result += bias
-    return result, mean, scale
 
 
 @op("nn", "op")
@@ -175,7 +160,7 @@ def batch_norm(
     if decay is not None and not 0 <= decay <= 1:
         raise Problem(ArgumentError, f"needs a decay from 0 to 1, not {decay}")
     if decay is not None and context.is_training() and x.size:  # an empty batch has no statistics to store
-        centre, spread = _moments(wide, tuple(each for each in range(x.ndim) if each not in axes))
+        centre, spread = mean_and_variance(wide, tuple(each for each in range(x.ndim) if each not in axes))
         for (role, old), batch in zip(stored.items(), (centre, spread), strict=True):
             kept = widened(old)
             context.assign(role, decay * kept + (1 - decay) * batch.reshape(old.shape).astype(kept.dtype))
@@ -206,7 +191,28 @@ def fused_batch_norm(
     if not is_training or mean is not None or variance is not None:
         raise Problem(ArgumentError, "takes a mean and a variance with is_training=False, and neither without")
     others = tuple(axis for axis in range(4) if axis not in channels)
-    mean, variance = (each.ravel() for each in _moments(widened(x), others))
+    mean, variance = (each.ravel() for each in mean_and_variance(widened(x), others))
     count = math.prod(x.shape[axis] for axis in others)
     result = batch_norm(x, mean, variance, scale, offset, epsilon, channels)
     return result, mean.astype(x.dtype), (variance * (count / max(count - 1, 1))).astype(x.dtype)
+
+
+def damped_by_neighbours(x: Array, axis: int, reach: tuple[int, int], alpha: float, beta: float, bias: float) -> Array:
+    """x / (bias + alpha * sum(x ** 2)) ** beta, summing over so many elements before and after along an axis."""
+    wide, pads = widened(x), [reach if each == axis else (0, 0) for each in range(x.ndim)]
+    kernel = [sum(pad) + 1 for pad in pads]
+    squares = lax.reduce_window(wide * wide, np.zeros((), wide.dtype), lax.add, kernel, (1,) * x.ndim, pads)
+    return (wide * (bias + alpha * squares) ** -beta).astype(x.dtype)
+
+
+@op("cnn", "op.lrn")
+def local_response_normalization(
+    x: Float, *, alpha: float = 1.0, beta: float = 0.5, bias: float = 1.0, depth: int = 5, axis: int = -1
+) -> Array:
+    """x / (bias + alpha * sum(x ** 2)) ** beta, summing over the channels up to `depth` away on either side.
+
+    As in TensorFlow, alpha is not divided by the window's 2 * depth + 1 channels.
+    """
+    if depth < 0:
+        raise Problem(ArgumentError, f"needs a depth of 0 or more, not {depth}")
+    return damped_by_neighbours(x, one_axis(x, axis), (depth, depth), alpha, beta, bias)

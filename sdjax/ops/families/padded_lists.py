@@ -13,23 +13,19 @@ from sdjax.ops.geometry import need_rank, need_sizes
 from sdjax.ops.problems import shape_problem
 from sdjax.ops.registry import op
 from sdjax.ops.signature import Array, Index, Ints, Static, Tensor
-from sdjax.ops.tensor_list import Listed, TensorList
-
-
-def _list_type(dtype: DType | None, element: tuple[int | None, ...] | None) -> TensorType:
-    return TensorType(dtype, None if element is None else (None, *element), is_list=True)
+from sdjax.ops.tensor_list import Listed, TensorList, element_shape_of, list_type
 
 
 def _same_type(array: TensorType, **_: Any) -> TensorType:
-    return _list_type(array.dtype, None if array.shape is None else array.shape[1:])
+    return list_type(array.dtype, element_shape_of(array))
 
 
 def _written_type(array: TensorType, items: TensorType, **given: Any) -> TensorType:
     leading = given["indices"].shape if "indices" in given else (None,) * given["stacked"]
-    return _list_type(array.dtype, None if items.shape is None or leading is None else items.shape[len(leading) :])
+    return list_type(array.dtype, None if items.shape is None or leading is None else items.shape[len(leading) :])
 
 
-@op(infer=lambda dtype, **_: _list_type(dtype, None))
+@op(infer=lambda dtype, **_: list_type(dtype, None))
 def list_reserve(dtype: DType, size: Static[int], element_shape: Static[Ints] = (-1,)) -> TensorList:
     """An array of `size` zero elements. If `element_shape` has a -1, the first write shows their shape."""
     need_sizes([size])

@@ -7,7 +7,18 @@ from sdjax.ops.geometry import need_rank
 from sdjax.ops.problems import shape_problem
 from sdjax.ops.registry import op
 from sdjax.ops.signature import Array, Float, Ints, Number, Static, Tensor
-from sdjax.ops.windows import DataFormat, Layout, Padding, PaddingMode, Window, layout_of, per_axis, window_of
+from sdjax.ops.windows import (
+    DataFormat,
+    Layout,
+    Margins,
+    Padding,
+    PaddingMode,
+    Window,
+    layout_of,
+    per_axis,
+    window_of,
+    window_on,
+)
 
 
 def _cells(x: Array, layout: Layout, window: Window, fill: float = 0) -> Array:
@@ -34,6 +45,13 @@ def im2col(
     )
 
 
+def _summed_into(sizes: Ints, x: Array, window: Window) -> Array:
+    """The windows x [batch, channels, *kernel, *windows], summed into an image [batch, channels, *sizes]."""
+    wide = widened(x)
+    cells = xp.zeros((*x.shape[:2], *sizes), wide.dtype).at[:, :, *window.cell_grids(sizes)]
+    return cells.add(wide, mode="drop", wrap_negative_indices=False).astype(x.dtype)
+
+
 @op("cnn", "op")
 def col2im(
     x: Number,
@@ -51,10 +69,27 @@ def col2im(
     window, counts = window_of(2, x.shape[2:4], stride, dilation, padding), x.shape[4:]
     sizes = window.source_sizes(counts) if image_size is None else per_axis(image_size, 2, "image_size")
     window.need_source(x, counts, sizes)
-    (rows, columns), ((top, _), (left, _)), wide = window.cells(sizes), window.pads(sizes), widened(x)
-    image = xp.zeros((*x.shape[:2], *sizes), wide.dtype)
-    cells = image.at[:, :, rows[:, None, :, None] - top, columns[None, :, None, :] - left]
-    return cells.add(wide, mode="drop", wrap_negative_indices=False).astype(x.dtype)
+    return _summed_into(sizes, x, window)
+
+
+@op()
+def col2im_nd(
+    x: Number,
+    image_size: Static[Ints],
+    kernel: Static[Ints],
+    *,
+    stride: Ints = (1,),
+    dilation: Ints = (1,),
+    padding: Margins = (0,),
+) -> Array:
+    """The windows in x [batch, channels * cells of the kernel, windows] summed into an image [batch, channels, ...]."""
+    need_rank(x, 3, 3)
+    per_axis(image_size, max(len(image_size), 1), "image_size")
+    window = window_on(image_size, kernel, stride, dilation, padding)
+    counts, (channels, rest) = window.counts(image_size), divmod(x.shape[1], math.prod(window.kernel))
+    if rest or x.shape[2] != math.prod(counts):
+        raise shape_problem(f"cannot read the {x.shape[1:]} of {{}} as {counts} windows of {window.kernel}", x)
+    return _summed_into(image_size, x.reshape(len(x), channels, *window.kernel, *counts), window)
 
 
 @op("cnn", "image", "op")

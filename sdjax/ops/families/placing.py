@@ -13,7 +13,7 @@ from sdjax.ir.dtypes import BOOL, kind_of
 from sdjax.ops.context import index_dtype, require_range, widened, xp
 from sdjax.ops.families.arithmetic import true_divide
 from sdjax.ops.families.indexing import checked, pick
-from sdjax.ops.families.scattering import scatter_add, scatter_max, scatter_min, scatter_mul, scatter_update
+from sdjax.ops.families.scattering import flat_rows, scatter_add, scatter_max, scatter_min, scatter_mul, scatter_update
 from sdjax.ops.geometry import need_rank, need_shape, one_axis, same_shape
 from sdjax.ops.problems import shape_problem
 from sdjax.ops.registry import op
@@ -48,10 +48,7 @@ def _scattered(x: Array, outer: Ints, coordinates: Sequence[Array], updates: Arr
     if x.dtype == BOOL:  # sums and products are "or" and "and"
         logical: Reduction = "max" if reduction == "add" else "min" if reduction == "mul" else reduction
         return _scattered(x.astype(np.uint8), outer, coordinates, updates.astype(np.uint8), logical).astype(BOOL)
-    rows, valid, count = xp.zeros(outer, index_dtype()), xp.ones(outer, BOOL), math.prod(indexed)
-    for coordinate, size in zip(coordinates, indexed, strict=True):
-        rows = rows * size + xp.where(coordinate < 0, coordinate + size, coordinate)
-        valid &= (coordinate >= -size) & (coordinate < size)
+    (rows, valid), count = flat_rows(coordinates, indexed, outer), math.prod(indexed)
     table = _REDUCTIONS[reduction](x.reshape(count, *inner), xp.where(valid, rows, count), updates)
     return table.reshape(x.shape)
 
@@ -68,7 +65,7 @@ def _element_coordinates(x: Array, indices: Array, axis: int) -> list[Array]:
     return coordinates
 
 
-@op(host=True)
+@op(host=True, strings="coded")
 def gather_elements(x: Tensor, indices: Index, axis: int = 0) -> Array:
     """For a matrix and axis 0, `y[i, j] = x[indices[i, j], j]`. The result has the shape of `indices`."""
     coordinates = _element_coordinates(x, indices, axis)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sdjax.ir.dtypes import DType, kind_of
+from sdjax.ir.dtypes import INT32, DType, kind_of
 from sdjax.ir.errors import ArgumentError
 from sdjax.ops.context import widened, xp
 from sdjax.ops.families.arithmetic import true_divide
@@ -13,8 +13,6 @@ from sdjax.ops.geometry import same_shape
 from sdjax.ops.problems import Problem, dtype_problem
 from sdjax.ops.registry import op
 from sdjax.ops.signature import Array, AsFloat, Number, Ordered
-
-_INT32 = np.dtype(np.int32)
 
 
 def _alike(inputs: Sequence[Array]) -> Sequence[Array]:
@@ -49,7 +47,7 @@ def merge_max(*inputs: Ordered) -> Array:
 
 
 @op("math", "op.mergemaxindex")
-def merge_max_index(inputs: Sequence[Ordered], dtype: DType = _INT32) -> Array:
+def merge_max_index(inputs: Sequence[Ordered], dtype: DType = INT32) -> Array:
     """For each element, which of a list of tensors of one shape has the greatest: the first of ties."""
     if kind_of(dtype) not in "iu" or np.iinfo(dtype).max < len(inputs) - 1:
         raise dtype_problem(f"needs an integer dtype that can number {len(inputs)} tensors, not {dtype}")

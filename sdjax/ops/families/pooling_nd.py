@@ -3,23 +3,20 @@
 With `ceil_mode`, a last window may hang over the end, if it starts before the padding there.
 """
 
-import functools
 import math
 from typing import Literal
 
 import jax.numpy as jnp
 import numpy as np
 
-from sdjax.ir.errors import ArgumentError
-from sdjax.ops.context import index_dtype, nan_unless, require_range, widened
-from sdjax.ops.families.convolutions_nd import SidedPadding, need_fit, window_on
-from sdjax.ops.families.pooling import _NOWHERE, _maximum, _Pool, _power, _winners
+from sdjax.ops.context import index_dtype, nan_unless, require_range
 from sdjax.ops.families.reductions import reduce_max, reduce_mean
 from sdjax.ops.geometry import need_rank, need_sizes, same_shape
-from sdjax.ops.problems import Problem, shape_problem
+from sdjax.ops.pools import NOWHERE, Pool, first_maxima, p_norms, window_maxima, window_means
+from sdjax.ops.problems import shape_problem
 from sdjax.ops.registry import op
 from sdjax.ops.signature import Array, Float, Index, Ints, Real, Static
-from sdjax.ops.windows import DataFormat, Layout, Margins, Window
+from sdjax.ops.windows import DataFormat, Layout, Margins, SidedPadding, Window, need_fit, window_on
 
 
 def _window(x: Array, kernel: Ints, stride: Ints, dilation: Ints, padding: SidedPadding) -> Window:
@@ -27,7 +24,7 @@ def _window(x: Array, kernel: Ints, stride: Ints, dilation: Ints, padding: Sided
     return window_on(x.shape[2:], kernel, stride, dilation, padding)
 
 
-def _pool(x: Array, window: Window, ceil_mode: bool) -> _Pool:
+def _pool(x: Array, window: Window, ceil_mode: bool) -> Pool:
     """The pool, with more padding at the end where `ceil_mode` adds a window."""
     sizes = x.shape[2:]
     pads = list(window.pads(sizes))
@@ -38,12 +35,7 @@ def _pool(x: Array, window: Window, ceil_mode: bool) -> _Pool:
         pads[axis] = before, last + reach - n - before
     window = window._replace(padding=tuple(pads))
     need_fit(x, window)
-    return _Pool(Layout(DataFormat.NCHW, 1, tuple(range(2, x.ndim))), window, tuple(pads))
-
-
-def _need_order(p: float) -> None:
-    if not 0 < p < math.inf:
-        raise Problem(ArgumentError, f"needs a finite p above 0, not {p}")
+    return Pool(Layout(DataFormat.NCHW, 1, tuple(range(2, x.ndim))), window, tuple(pads))
 
 
 @op()
@@ -57,7 +49,7 @@ def max_pool_nd(
     ceil_mode: bool = False,
 ) -> Array:
     """The maximum of each window. Padding is ignored, and the gradient goes to the first of equal maxima."""
-    return _maximum(x, _pool(x, _window(x, kernel, stride, dilation, padding), ceil_mode))
+    return window_maxima(x, _pool(x, _window(x, kernel, stride, dilation, padding), ceil_mode))
 
 
 @op()
@@ -75,7 +67,7 @@ def argmax_pool_nd(
 
     With `column_major`, the spatial axes are flattened with the first running fastest.
     """
-    winners, sizes = _winners(x, _pool(x, _window(x, kernel, stride, dilation, padding), ceil_mode)), x.shape[2:]
+    winners, sizes = first_maxima(x, _pool(x, _window(x, kernel, stride, dilation, padding), ceil_mode)), x.shape[2:]
     cells = winners.astype(index_dtype())
     if column_major:
         cells = sum(
@@ -83,7 +75,7 @@ def argmax_pool_nd(
             jnp.zeros_like(cells),
         )
     planes = jnp.arange(math.prod(x.shape[:2]), dtype=cells.dtype).reshape(*x.shape[:2], *(1,) * len(sizes))
-    return jnp.where(winners == _NOWHERE, -1, planes * math.prod(sizes) + cells)
+    return jnp.where(winners == NOWHERE, -1, planes * math.prod(sizes) + cells)
 
 
 @op()
@@ -98,16 +90,8 @@ def avg_pool_nd(
     count_include_pad: bool = False,
 ) -> Array:
     """The mean of each window. `count_include_pad` counts the padding as zeros, but never what hangs over it."""
-    window, sizes = _window(x, kernel, stride, dilation, padding), x.shape[2:]
-    pool = _pool(x, window, ceil_mode)
-    total, inside = pool.sum(widened(x)), []
-    if pool.pads == window.padding and (count_include_pad or not any(map(any, pool.pads))):
-        return (total / math.prod(kernel)).astype(x.dtype)
-    for cells, n, (before, after) in zip(pool.window.cells(sizes), sizes, window.pads(sizes), strict=True):
-        low, high = (0, before + n + after) if count_include_pad else (before, before + n)
-        inside.append(jnp.sum((cells >= low) & (cells < high), 0, total.dtype))
-    counts = functools.reduce(jnp.multiply, jnp.meshgrid(*inside, indexing="ij", sparse=True))
-    return (total / jnp.maximum(counts, 1)[None, None]).astype(x.dtype)
+    window = _window(x, kernel, stride, dilation, padding)
+    return window_means(x, _pool(x, window, ceil_mode), count_include_pad, window.pads(x.shape[2:]))
 
 
 @op()
@@ -122,9 +106,7 @@ def lp_pool_nd(
     p: float = 2.0,
 ) -> Array:
     """sum(abs(x) ** p) ** (1 / p) over each window."""
-    _need_order(p)
-    pool = _pool(x, _window(x, kernel, stride, dilation, padding), ceil_mode)
-    return _power(pool.sum(_power(jnp.abs(widened(x)), p)), 1 / p).astype(x.dtype)
+    return p_norms(x, _pool(x, _window(x, kernel, stride, dilation, padding), ceil_mode).sum, p)
 
 
 @op()
@@ -134,8 +116,7 @@ def global_pool(x: Float, kind: Literal["mean", "max", "norm"], *, p: float = 2.
     axes = tuple(range(2, x.ndim))
     if kind != "norm":
         return (reduce_mean if kind == "mean" else reduce_max)(x, axes, keepdims=True)
-    _need_order(p)
-    return _power(jnp.sum(_power(jnp.abs(widened(x)), p), axes, keepdims=True), 1 / p).astype(x.dtype)
+    return p_norms(x, lambda powers: jnp.sum(powers, axes, keepdims=True), p)
 
 
 @op()

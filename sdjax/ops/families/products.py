@@ -8,7 +8,7 @@ from sdjax.ir.dtypes import FLOAT32, FLOAT64, is_float
 from sdjax.ir.errors import ArgumentError
 from sdjax.ops.context import available, xp
 from sdjax.ops.families.activations import relu
-from sdjax.ops.geometry import broadcastable, clash, need_rank, need_shape, some_axes, stretches_to
+from sdjax.ops.geometry import broadcastable, need_product, need_rank, need_shape, some_axes, stretches_to
 from sdjax.ops.problems import Problem, shape_problem
 from sdjax.ops.registry import op
 from sdjax.ops.signature import Array, Ints, Number, Real
@@ -34,9 +34,7 @@ def mmul(
     need_rank(x, 1)
     need_rank(y, 1)
     left, right = _transposed(x, transpose_x), _transposed(y, transpose_y)
-    inner, other = left.shape[-1], right.shape[-2 if right.ndim > 1 else 0]
-    if reason := f"{inner} != {other}" if inner != other else clash(x.shape[:-2], y.shape[:-2]):
-        raise shape_problem(f"cannot multiply {{}} by {{}}: {reason}", x, y)
+    need_product(x, y, left.shape[-1], right.shape[-2 if right.ndim > 1 else 0])
     return _transposed(xp.matmul(left, right), transpose_z)
 
 

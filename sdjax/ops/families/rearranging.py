@@ -24,13 +24,13 @@ class PadMode(Choice):
     SYMMETRIC = auto()  # 2 1 1 2 3
 
 
-@op("sd", "op", "op.reverse_v2", host=True)
+@op("sd", "op", "op.reverse_v2", host=True, strings="coded")
 def reverse(x: Tensor, axis: Static[Axes] = None) -> Array:
     """x with its elements in the opposite order along the given axes; by default, along all."""
     return xp.flip(x, some_axes(x, axis))
 
 
-@op("sd", "op")
+@op("sd", "op", strings=True)
 def reverse_sequence(x: Tensor, seq_lengths: Index, seq_axis: int = -1, batch_axis: int = 0) -> Array:
     """x with the first `seq_lengths[i]` steps of example i reversed, and its later steps left in place."""
     seq_axis, batch_axis = some_axes(x, (seq_axis, batch_axis))
@@ -48,7 +48,7 @@ def reverse_sequence(x: Tensor, seq_lengths: Index, seq_axis: int = -1, batch_ax
     return nan_unless(xp.all(lengths >= 0), xp.moveaxis(result, (0, 1), (batch_axis, seq_axis)))
 
 
-@op("sd", "op", host=True)
+@op("sd", "op", host=True, strings="coded")
 def roll(x: Tensor, shift: Index, axis: Static[Axes] = None) -> Array:
     """x with its elements moved `shift` places toward the end, from which they come round to the start.
 
@@ -66,7 +66,7 @@ def roll(x: Tensor, shift: Index, axis: Static[Axes] = None) -> Array:
     return x
 
 
-@op("sd", "op", host=True)
+@op("sd", "op", host=True, strings="coded")
 def repeat(x: Tensor, repeats: Static[Ints], axis: Static[int | None] = None) -> Array:
     """x with each slice along an axis repeated in place: [1, 2] becomes [1, 1, 2, 2].
 
@@ -96,7 +96,7 @@ def invert_permutation(x: Index) -> Array:
     return xp.argsort(x).astype(x.dtype)
 
 
-@op("nn", "op", host=True)
+@op("nn", "op", host=True, strings="coded")
 def pad(x: Tensor, padding: Static[Padding], mode: PadMode = PadMode.CONSTANT, constant: Scalar = 0) -> Array:
     """x with `padding[i] = (before, after)` more elements along each axis i.
 
@@ -115,7 +115,7 @@ def pad(x: Tensor, padding: Static[Padding], mode: PadMode = PadMode.CONSTANT, c
     return xp.pad(x, padding, mode.value)
 
 
-@op("op", host=True)
+@op("op", host=True, strings="coded")
 def mirror_pad(x: Tensor, padding: Static[Padding], mode: PadMode = PadMode.REFLECT) -> Array:
     """`pad` with a mirror image of x: "reflect" or "symmetric"."""
     if mode is PadMode.CONSTANT:

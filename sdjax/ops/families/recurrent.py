@@ -133,19 +133,39 @@ def gru_cell(
     return narrowed((r, u, c, _blend(u, h, c)), x)
 
 
-def _simple_units(x: Array, first: Array | None, weights: Array, bias: Array | None) -> tuple[Array, ...]:
-    """h and c for x [time, batch, n] and weights [n, 3n]."""
-    _, batch, n = x.shape
-    need_shape(bias, (2 * n,), "a bias of [2n]")
-    candidate, f, r = xp.split(project(x, weights, None if bias is None else xp.pad(bias, (n, 0))), 3, -1)
-
+def _scanned(gates: Array, candidates: Array, first: Array) -> Array:
     def step(c: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
         c = _blend(now[0], c, now[1])
         return c, c
 
+    return lax.scan(step, first, (gates, candidates))[1]
+
+
+def _simple_units(
+    recur: Callable[..., Array], x: Array, first: Array | None, weights: Array, bias: Array | None
+) -> tuple[Array, ...]:
+    """h and c for x [time, batch, n] and weights [n, 3n]."""
+    _, batch, n = x.shape
+    need_shape(bias, (2 * n,), "a bias of [2n]")
+    candidate, f, r = xp.split(project(x, weights, None if bias is None else xp.pad(bias, (n, 0))), 3, -1)
     first = start_state(first, (batch, n), x, "a cell state of [batch, n]")
-    c = lax.scan(step, first, (lax.logistic(f), candidate))[1]
+    c = recur(lax.logistic(f), candidate, first)
     return narrowed((_blend(lax.logistic(r), lax.tanh(c), widened(x)), c), x)
+
+
+def simple_layer(
+    recur: Callable[..., Array],
+    x: Array,
+    first: Array | None,
+    mask: Array | None,
+    *,
+    weights: Array,
+    bias: Array | None,
+) -> tuple[Array, ...]:
+    """`sru`, whose cell states are `recur(forget gates, candidates, first)`."""
+    x = xp.moveaxis(x, 2, 0)
+    results = _simple_units(recur, x if mask is None else x * mask, first, weights.T, bias)
+    return tuple(xp.moveaxis(result, 0, 2) for result in results)
 
 
 @op("rnn", "op", results=2)
@@ -161,9 +181,7 @@ def sru(
     batch, n, _ = x.shape
     need_shape(weights, (3 * n, n), "weights of [3n, n]")
     need_shape(mask, (batch, n), "a mask of [batch, n]")
-    x = xp.moveaxis(x, 2, 0)
-    results = _simple_units(x if mask is None else x * mask, initial_c, weights.T, bias)
-    return tuple(xp.moveaxis(result, 0, 2) for result in results)
+    return simple_layer(_scanned, x, initial_c, mask, weights=weights, bias=bias)
 
 
 @op("rnn", "op.sruCell", results=2)
@@ -175,4 +193,4 @@ def sru_cell(x: Float, c_last: Float, weights: Float, bias: Float | None = None)
     """
     need_rank(x, 2, 2)
     need_shape(weights, (x.shape[1], 3 * x.shape[1]), "weights of [n, 3n]")
-    return tuple(result[0] for result in _simple_units(x[None], c_last, weights, bias))
+    return tuple(result[0] for result in _simple_units(_scanned, x[None], c_last, weights, bias))

@@ -13,6 +13,7 @@ import numpy as np
 from sdjax.ir.dtypes import FLOAT32, FLOAT64, HostArray, is_float
 from sdjax.ir.errors import ArgumentError
 from sdjax.ops.context import available, widened
+from sdjax.ops.filters import cubic_kernel
 from sdjax.ops.geometry import need_sizes, some_axes
 from sdjax.ops.problems import Problem, dtype_problem, shape_problem
 from sdjax.ops.registry import op
@@ -40,14 +41,6 @@ class _Stretch(NamedTuple):
     scale: float
     start: float
     end: float
-
-
-def cubic_kernel(distance: Any, a: float) -> Any:
-    """Keys' cubic convolution kernel, for NumPy's or JAX's arrays of distances of 0 or more."""
-    near, far = ((a + 2) * distance - (a + 3)) * distance**2 + 1, a * (distance - 1) * (distance - 2) ** 2
-    return (np if isinstance(distance, np.ndarray) else jnp).where(
-        distance <= 1, near, far * (distance < 2).astype(far.dtype)
-    )
 
 
 def _targets(old: Ints, scales: Floats | None, sizes: Ints | None, aspect: str) -> list[tuple[int, float]]:

@@ -57,17 +57,23 @@ def _one_by_one(function: Callable[[Array, Array], Array]) -> _Combine:
     return combine
 
 
+def flat_rows(coordinates: Sequence[Array], sizes: Ints, outer: Ints) -> tuple[Array, Array]:
+    """The row-major positions of coordinates that broadcast to `outer`, and whether each lies within `sizes`."""
+    rows, valid = xp.zeros(outer, index_dtype()), xp.ones(outer, bool)
+    for coordinate, size in zip(coordinates, sizes, strict=True):
+        rows = rows * size + xp.where(coordinate < 0, coordinate + size, coordinate)
+        valid &= (coordinate >= -size) & (coordinate < size)
+    return rows, valid
+
+
 def _scatter(combine: _Combine, ref: Array, outer: Ints, coordinates: Sequence[Array], updates: Array) -> Array:
     """Combine `updates` with the slices of `ref` at `coordinates`, which are arrays of the shape `outer`."""
     indexed, inner = ref.shape[: len(coordinates)], ref.shape[len(coordinates) :]
     if updates.ndim and updates.shape != outer + inner:
         reason = f"{updates.shape} != {outer + inner}"
         raise shape_problem(f"needs in {{}} a scalar, or one slice of {{}} for each index: {reason}", updates, ref)
-    rows, valid = xp.zeros(outer, index_dtype()), xp.ones(outer, bool)
-    for coordinate, size in zip(coordinates, indexed, strict=True):
-        index = xp.asarray(checked(coordinate, size))
-        rows = rows * size + xp.where(index < 0, index + size, index)
-        valid &= (index >= -size) & (index < size)
+    coordinates = [xp.asarray(checked(each, size)) for each, size in zip(coordinates, indexed, strict=True)]
+    rows, valid = flat_rows(coordinates, indexed, outer)
     if ref.size == 0 or rows.size == 0:
         return ref
     updates = xp.broadcast_to(updates, outer + inner).reshape(rows.size, *inner)
@@ -87,7 +93,7 @@ def _by_coordinates(combine: _Combine, ref: Array, indices: Array, updates: Arra
     return _scatter(combine, ref, indices.shape[:-1], [indices[..., k] for k in range(depth)], updates)
 
 
-@op("sd", "op")
+@op("sd", "op", strings=True)
 def scatter_update(ref: Tensor, indices: Index, updates: Tensor) -> Array:
     """A copy of ref with `ref[indices[i]] = updates[i]`. Where an index repeats, the last one wins.
 
@@ -138,7 +144,7 @@ def scatter_min(ref: Real, indices: Index, updates: Real) -> Array:
     return _by_row(lambda table, rows, new: table.at[rows].min(new, mode="drop"), ref, indices, updates)
 
 
-@op("op")
+@op("op", strings=True)
 def scatter_nd_update(ref: Tensor, indices: Index, updates: Tensor) -> Array:
     """A copy of ref with `updates` in the slices whose k coordinates the last axis of `indices` holds.
 

@@ -41,6 +41,12 @@ def where_np(condition: Tensor, *, size: Size = None) -> tuple[Array, ...]:
     return tuple(argwhere(condition, size=size).T)
 
 
+@op(strings=True)
+def nonzero(x: Tensor, *, size: Size = None) -> Array:
+    """The int64 coordinates of the elements that are not zero, as [rank, count]."""
+    return argwhere(xp.atleast_1d(x), size=size).T[: x.ndim]
+
+
 def _positions(keep: Array, count: int) -> Array:
     """Where a boolean vector is true, cut or padded with -1 to `count`."""
     if keep.size == 0:
@@ -63,7 +69,7 @@ def _as_rows(x: Array, labels: Array, axis: int = 0) -> Array:
     return xp.moveaxis(x.reshape(*x.shape[:axis], labels.size, *x.shape[end:]), axis, 0)
 
 
-@op("sd")
+@op("sd", strings=True)
 def boolean_mask(x: Tensor, mask: Mask, axis: Static[int] = 0, *, size: Size = None) -> Array:
     """The slices of x where the mask is true. Zeros pad them to `size`.
 
@@ -76,6 +82,15 @@ def boolean_mask(x: Tensor, mask: Mask, axis: Static[int] = 0, *, size: Size = N
     return xp.moveaxis(_rows(rows, _positions(mask.ravel(), count)), 0, axis)
 
 
+@op(strings=True)
+def compress(x: Tensor, condition: Mask, axis: int | None = None, *, size: Size = None) -> Array:
+    """The slices of x along an axis, or its elements, where a vector is true. Those past its end are left out."""
+    need_rank(condition, 1, 1)
+    x, axis = (x.ravel(), 0) if axis is None else (x, one_axis(x, axis))
+    common = min(len(condition), x.shape[axis])
+    return boolean_mask(lax.slice_in_dim(x, 0, common, axis=axis), condition[:common], axis, size=size)
+
+
 def _first_appearances(x: Array) -> Array:
     """For each element of a vector, the position of the first that equals it."""
     order = xp.argsort(x, stable=True).astype(index_dtype())
@@ -86,7 +101,7 @@ def _first_appearances(x: Array) -> Array:
     return overwritten(order, order, order.at[run_starts].get(mode="promise_in_bounds"))
 
 
-@op("sd", "op", results=2)
+@op("sd", "op", results=2, strings=True)
 def unique(x: Ordered, *, size: Size = None) -> tuple[Array, Array]:
     """The distinct values of x in order of first appearance, and, in the shape of x, each element's int64 place there.
 
@@ -105,11 +120,49 @@ def _counts(labels: Array, length: int) -> Array:
     return xp.zeros(length, index_dtype()).at[labels.ravel()].add(1, mode="drop")
 
 
-@op("sd", "op", results=3)
+@op("sd", "op", results=3, strings=True)
 def unique_with_counts(x: Ordered, *, size: Size = None) -> tuple[Array, Array, Array]:
     """The two results of `unique`, and how often each value occurs, as int64. Padding has a count of 0."""
     values, places = unique(x, size=size)
     return values, places, _counts(places, len(values))
+
+
+def _lexical_order(rows: Array) -> Array:
+    """The stable order of a matrix's rows, by one stable sort for each column from the last to the first."""
+
+    def by_column(order: Array, column: Array) -> tuple[Array, None]:
+        return _rows(order, xp.argsort(_rows(column, order), stable=True)), None
+
+    return lax.scan(by_column, xp.arange(len(rows), dtype=index_dtype()), rows.T, reverse=True)[0]
+
+
+@op(results=4, strings=True)
+def unique_slices(
+    x: Ordered, axis: int | None = None, *, sorted: bool = True, size: Size = None
+) -> tuple[Array, Array, Array, Array]:
+    """The distinct slices of x along an axis, or its distinct elements: `sorted`, or in order of first appearance.
+
+    Also gives, as int64, where each first appears, which of them each slice of x is, and how often each occurs.
+    All NaN count as one value.
+    """
+    slices = x.ravel() if axis is None else xp.moveaxis(x, one_axis(x, axis), 0)
+    total = len(slices)
+    rows = lax.stop_gradient(slices).reshape(total, slices.size // max(total, 1))
+    order = _lexical_order(rows)
+    ordered = _rows(rows, order)
+    earlier = xp.roll(ordered, 1, 0)
+    same = (ordered == earlier) | ((ordered != ordered) & (earlier != earlier))
+    starts = ~same.all(1) | (xp.arange(total) == 0)
+    (count,) = settle(xp.count_nonzero(starts), size)
+    groups = xp.cumsum(starts, dtype=order.dtype) - 1
+    first = xp.full(count, total, order.dtype).at[groups].min(order, mode="drop")
+    counts = xp.zeros(count, order.dtype).at[groups].add(1, mode="drop")
+    inverse = _rows(groups, xp.argsort(order))
+    if not sorted:
+        appearance = xp.argsort(first)
+        first, counts = _rows(first, appearance), _rows(counts, appearance)
+        inverse = _rows(xp.argsort(appearance).astype(order.dtype), inverse)
+    return xp.moveaxis(_rows(slices, first), 0, axis or 0), first, inverse, counts
 
 
 @op("math.list_diff", "op.listdiff", results=2)

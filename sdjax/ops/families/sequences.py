@@ -1,28 +1,28 @@
-"""Sequences of tensors of any shapes, optionals and maps. Their lengths, and what is empty, are fixed while tracing."""
+"""Sequences of tensors of any shapes. Their lengths are fixed while tracing."""
 
 import itertools
 from typing import Any
 
 import numpy as np
 
-from sdjax.ir.dtypes import BOOL, INT64, DType, dtype_name
+from sdjax.ir.dtypes import INT64, DType, dtype_name
 from sdjax.ir.errors import OutOfRangeError
 from sdjax.ir.types import TensorType, either
-from sdjax.ops.containers import Nothing, Table
+from sdjax.ops.containers import Nothing
 from sdjax.ops.context import index_dtype, xp
 from sdjax.ops.geometry import one_axis, same_shape
 from sdjax.ops.problems import Problem, dtype_problem, shape_problem
 from sdjax.ops.registry import op
-from sdjax.ops.signature import Anything, Array, Other, Shaped, Static, Tensor
-from sdjax.ops.tensor_list import Listed, TensorList
+from sdjax.ops.signature import Array, Other, Shaped, Static, Tensor
+from sdjax.ops.tensor_list import UNWRITTEN, Listed, TensorList, element_shape_of, list_type
 
 
 def _list_of(element: TensorType) -> TensorType:
-    return TensorType(element.dtype, None if element.shape is None else (None, *element.shape), is_list=True)
+    return list_type(element.dtype, element.shape)
 
 
 def _element(sequence: TensorType) -> TensorType:
-    return TensorType(sequence.dtype, None if sequence.shape is None or sequence.is_empty_list else sequence.shape[1:])
+    return TensorType(sequence.dtype, None if sequence.is_empty_list else element_shape_of(sequence))
 
 
 def _length(sequence: Any) -> int:
@@ -35,7 +35,7 @@ def _length(sequence: Any) -> int:
 def _items(sequence: TensorList) -> list[Any]:
     items = list(sequence.elements()) if _length(sequence) else []
     if any(item is None for item in items):
-        raise Problem(OutOfRangeError, "reads an element of a tensor array that was never written")
+        raise Problem(OutOfRangeError, UNWRITTEN)
     return items
 
 
@@ -144,41 +144,3 @@ def sequence_join(sequence: Listed, *, axis: int = 0, new_axis: bool = False) ->
     for item in items[1:]:
         same_shape(items[0], item, ignoring=None if new_axis else axis, verb="join")
     return (xp.stack if new_axis else xp.concatenate)(items, axis)
-
-
-@op(host=True, strings=True, infer=lambda dtype, sequence: TensorType(dtype, is_list=sequence, optional=True))
-def optional_empty(dtype: DType, *, sequence: bool = False) -> Nothing:
-    """An optional with no tensor, or no sequence, in it."""
-    return Nothing(dtype)
-
-
-@op(host=True, strings=True, infer=lambda x: x._replace(entries=None, optional=True))
-def optional_of(x: Other) -> Array:
-    """An optional that holds x, a tensor or a sequence."""
-    return x
-
-
-@op(host=True, infer=lambda x: TensorType(BOOL, ()))
-def optional_present(x: Shaped) -> Array:
-    """Whether x is anything but an empty optional."""
-    return xp.asarray(not isinstance(x, Nothing))
-
-
-@op(host=True, strings=True, infer=lambda x: x._replace(entries=None, optional=False))
-def optional_content(x: Other) -> Array:
-    """What an optional holds. To ask an empty one is an error."""
-    if isinstance(x, Nothing):
-        raise Problem(OutOfRangeError, "reads {}, an optional that is empty", x)
-    return x
-
-
-def _maps_type(keys: TensorType, values: TensorType) -> TensorType:
-    return TensorType(values.dtype, is_list=True, keys=keys.dtype)
-
-
-@op(host_only=True, infer=_maps_type)
-def zip_maps(keys: Anything, values: Anything) -> Table:
-    """A sequence with a map from `keys` to each row of `values`."""
-    if values.ndim > 2 or keys.shape != values.shape[-1:]:
-        raise shape_problem("needs a key in {} for each column of {}", keys, values)
-    return Table(keys, np.atleast_2d(values))

@@ -54,7 +54,15 @@ def is_numeric_tensor(x: Shaped) -> Array:
     return xp.asarray(x.dtype != BOOL, BOOL)
 
 
-@op("sd", "op", host=True)
+@op(host=True)
+def axes_or_all(x: Shaped, axes: Index, *, of_size_one: bool = False) -> Array:
+    """`axes` as int64; if it is empty, all the axes of x, or all those `of_size_one`."""
+    if axes.size:
+        return xp.asarray(axes).astype(index_dtype())
+    return xp.asarray([axis for axis, size in enumerate(x.shape) if size == 1 or not of_size_one], index_dtype())
+
+
+@op("sd", "op", host=True, strings="coded")
 def reshape(x: Tensor, shape: Static[Ints], *, zero_copies: bool = False) -> Array:
     """The elements of x, in row-major order, in another shape.
 
@@ -75,14 +83,27 @@ def reshape(x: Tensor, shape: Static[Ints], *, zero_copies: bool = False) -> Arr
     return x.reshape(sizes)
 
 
-@op(host=True)
+@op(host=True, strings="coded")
 def as_matrix(x: Tensor, axis: int) -> Array:
     """x with the axes before `axis` merged into rows, and the rest into columns."""
     cut = axis if axis == x.ndim else one_axis(x, axis)
     return x.reshape(math.prod(x.shape[:cut]), math.prod(x.shape[cut:]))
 
 
-@op("sd", "sd.transpose", "op", "op.transpose", host=True)
+@op(host=True, strings=True)
+def as_rows(x: Tensor) -> Array:
+    """A vector as a matrix of one row. A tensor of more axes stays as it is."""
+    need_rank(x, 1)
+    return x[None] if x.ndim == 1 else x
+
+
+@op(host=True, strings=True)
+def move_axis(x: Tensor, source: int, destination: int) -> Array:
+    """x with one axis in another place, and the others in their order."""
+    return xp.moveaxis(x, one_axis(x, source), one_axis(x, destination))
+
+
+@op("sd", "sd.transpose", "op", "op.transpose", host=True, strings="coded")
 def permute(x: Tensor, axes: Static[Axes] = None) -> Array:
     """x with its axes in the order `axes`; by default, reversed."""
     if axes is not None and len(axes) != x.ndim:
@@ -90,13 +111,13 @@ def permute(x: Tensor, axes: Static[Axes] = None) -> Array:
     return xp.transpose(x, None if axes is None else some_axes(x, axes))
 
 
-@op("sd", "var", "op", host=True)
+@op("sd", "var", "op", host=True, strings="coded")
 def expand_dims(x: Tensor, axis: Static[Ints]) -> Array:
     """x with new axes of size 1, at these positions of the result."""
     return xp.expand_dims(x, some_axes(x, axis, x.ndim + len(axis)))
 
 
-@op("sd", "var", "op", host=True)
+@op("sd", "var", "op", host=True, strings="coded")
 def squeeze(x: Tensor, axis: Static[Axes] = None) -> Array:
     """x without the given axes, which must have size 1; by default, without all such axes."""
     if axis is None:
@@ -113,7 +134,7 @@ def _first(inputs: tuple[Array, ...]) -> Array:
     return inputs[0]
 
 
-@op("sd", "op", host=True)
+@op("sd", "op", host=True, strings="coded")
 def concat(*inputs: Tensor, axis: Static[int]) -> Array:
     """The tensors joined along an existing axis."""
     axis = one_axis(_first(inputs), axis)
@@ -122,7 +143,7 @@ def concat(*inputs: Tensor, axis: Static[int]) -> Array:
     return xp.concatenate(inputs, axis)
 
 
-@op("sd", "op", host=True)
+@op("sd", "op", host=True, strings="coded")
 def stack(*inputs: Tensor, axis: int) -> Array:
     """Tensors of one shape, joined along a new axis."""
     axis = one_axis(_first(inputs), axis, inputs[0].ndim + 1)
@@ -146,7 +167,7 @@ def parallel_concat(*inputs: Tensor) -> Array:
     return concat(*inputs, axis=0)
 
 
-@op("op", host=True)
+@op("op", host=True, strings="coded")
 def flatten(*inputs: Tensor, order: Literal["c", "f"] = "c") -> Array:
     """All the elements of the tensors in one vector, each read row-major ("c") or column-major ("f")."""
     return concat(*((x if order == "c" else x.T).reshape(x.size) for x in inputs), axis=0)
@@ -163,7 +184,7 @@ def _num_unstacked(attrs: Mapping[str, Any]) -> int:
     return shape[axis]
 
 
-@op("sd", "op", host=True, results=_num_unstacked)
+@op("sd", "op", host=True, results=_num_unstacked, strings="coded")
 def unstack(x: Tensor, axis: int = 0, num: int | None = None) -> tuple[Array, ...]:
     """The slices of x along an axis, each without that axis. `num`, their number, is needed if the size is open."""
     axis = one_axis(x, axis)
@@ -176,7 +197,7 @@ def _num_split(attrs: Mapping[str, Any]) -> int:
     return attrs["num_split"]
 
 
-@op("sd", "op", host=True, results=_num_split)
+@op("sd", "op", host=True, results=_num_split, strings="coded")
 def split(
     x: Tensor,
     num_split: int,
@@ -209,7 +230,7 @@ def _num_sizes(attrs: Mapping[str, Any]) -> int:
     return len(attrs["sizes"]) if attrs["num_split"] is None else attrs["num_split"]
 
 
-@op("op", host=True, results=_num_sizes)
+@op("op", host=True, results=_num_sizes, strings="coded")
 def split_v(
     x: Tensor, sizes: Static[Ints], axis: Static[int] = 0, *, num_split: int | None = None
 ) -> tuple[Array, ...]:
@@ -220,7 +241,7 @@ def split_v(
     return split(x, len(sizes) if num_split is None else num_split, axis, sizes=sizes)
 
 
-@op("sd", "op", host=True)
+@op("sd", "op", host=True, strings="coded")
 def broadcast_to(x: Tensor, shape: Static[Ints], *, both_ways: bool = False) -> Array:
     """x repeated to fill `shape`. With `both_ways`, the shape also stretches to fit x."""
     need_sizes(shape)
@@ -263,7 +284,7 @@ def meshgrid(*inputs: Other, cartesian: bool = True) -> tuple[Array, ...]:
     return tuple(xp.meshgrid(*inputs, indexing="xy" if cartesian else "ij"))
 
 
-@op("sd", "op", host=True)
+@op("sd", "op", host=True, strings="coded")
 def tile(x: Tensor, repeat: Static[Ints]) -> Array:
     """x repeated `repeat[i]` times along each axis i."""
     if len(repeat) != x.ndim or any(times < 0 for times in repeat):

@@ -8,7 +8,7 @@ from jax import lax
 
 from sdjax.ir.errors import ArgumentError
 from sdjax.ops.context import widened, xp
-from sdjax.ops.families.arithmetic import true_divide
+from sdjax.ops.families.suppression import ordered_corners, overlaps_with
 from sdjax.ops.geometry import need_rank, need_shape
 from sdjax.ops.problems import Problem, shape_problem
 from sdjax.ops.registry import op
@@ -34,15 +34,13 @@ def soft_non_max_suppression(
     if limit < 0 or sigma < 0 or not 0 <= iou_threshold <= 1:
         raise Problem(ArgumentError, "needs a limit and a sigma of 0 or more, and an iou_threshold in [0, 1]")
     corners, wide = lax.stop_gradient(widened(boxes)), widened(scores)
-    low, high = xp.minimum(corners[:, :2], corners[:, 2:]), xp.maximum(corners[:, :2], corners[:, 2:])
-    areas = xp.prod(high - low, 1)
+    overlaps = overlaps_with(*ordered_corners(corners))
 
     def keep_best(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], tuple[Array, Array, Array]]:
         left, current = state
         left &= current > score_threshold
         best, found = xp.argmax(xp.where(left, current, -math.inf)), left.any()
-        shared = xp.prod(xp.maximum(xp.minimum(high, high[best]) - xp.maximum(low, low[best]), 0), 1)
-        iou = xp.where(shared > 0, true_divide(shared, areas + areas[best] - shared), 0)
+        iou = overlaps(best)
         left = (left if sigma else left & ~(iou > iou_threshold)).at[best].set(False, mode="drop")
         kept = xp.where(found, best, 0).astype(np.int32), xp.where(found, current[best], 0), found
         return (left, current * xp.exp(-0.5 / sigma * iou * iou) if sigma else current), kept

@@ -17,7 +17,7 @@ def _need_blocks(x: Array, sizes: Ints, blocks: Ints, what: str) -> None:
         raise shape_problem(f"cannot divide the {what} {sizes} of {{}} by {blocks}", x)
 
 
-@op("cnn", "op")
+@op("cnn", "op", strings=True)
 def space_to_depth(
     x: Tensor, block_size: int, data_format: DataFormat = DataFormat.NHWC, *, mode: Literal["dcr", "crd"] = "dcr"
 ) -> Array:
@@ -35,7 +35,7 @@ def space_to_depth(
     return xp.moveaxis(image.reshape(*image.shape[:3], block * block * channels), 3, layout.channel)
 
 
-@op("cnn", "op")
+@op("cnn", "op", strings=True)
 def depth_to_space(
     x: Tensor, block_size: int, data_format: DataFormat = DataFormat.NHWC, *, mode: Literal["dcr", "crd"] = "dcr"
 ) -> Array:

@@ -1,10 +1,10 @@
-"""Ops that change what the graph stores, or stand for a choice between branches."""
+"""Changing what the graph stores."""
 
-from sdjax.ops.context import assign, require, xp
+from sdjax.ops.context import assign
 from sdjax.ops.geometry import same_shape
-from sdjax.ops.problems import dtype_problem, shape_problem
+from sdjax.ops.problems import dtype_problem
 from sdjax.ops.registry import op
-from sdjax.ops.signature import Array, Mask, Other, State, Tensor
+from sdjax.ops.signature import Array, Other, State
 
 
 @op("sd")
@@ -20,12 +20,3 @@ def assign_variable(stored: State, value: Other) -> Array:
         )
     assign("stored", value)
     return value
-
-
-@op()
-def switch(x: Tensor, predicate: Mask, *, when: bool) -> Array:
-    """x, on the side of a `switch_op` that is live when the predicate is `when`."""
-    if predicate.size != 1:
-        raise shape_problem(f"needs one boolean, but {{}} has {predicate.size}", predicate)
-    require(xp.equal(predicate, when), "was needed on the side of the switch that was not taken; merge the sides")
-    return x

@@ -1,39 +1,25 @@
 """Channels-last images under a scaling or a projective map, as TensorFlow samples them."""
 
-from collections.abc import Callable
 from typing import Literal
 
 from jax import lax
 
-from sdjax.ir.dtypes import FLOAT32, is_float
-from sdjax.ops.context import index_dtype, require, widened, xp
-from sdjax.ops.families.image_boxes import OwnReal
-from sdjax.ops.families.image_resizing import need_image_size
+from sdjax.ir.dtypes import is_float
+from sdjax.ops.context import index_dtype, require, xp
+from sdjax.ops.families.image_resizing import as_floats, need_image_size
+from sdjax.ops.filters import GAUSSIAN, KEYS, MITCHELL, TRIANGLE, Filter, lanczos
 from sdjax.ops.geometry import need_rank, need_shape
 from sdjax.ops.problems import shape_problem
 from sdjax.ops.registry import op
-from sdjax.ops.signature import Array, Ints, Real, Static
+from sdjax.ops.signature import Array, Ints, OwnReal, Real, Static
 
-
-def _lanczos(radius: int) -> Callable[[Array], Array]:
-    return lambda d: xp.where(d > radius, 0, xp.sinc(d) * xp.sinc(d / radius))
-
-
-def _cubic(near: tuple[float, ...], far: tuple[float, ...]) -> Callable[[Array], Array]:
-    def weigh(d: Array) -> Array:
-        inner, outer = (xp.polyval(xp.asarray(terms, d.dtype), d) for terms in (near, far))
-        return xp.where(d >= 2, 0, xp.where(d >= 1, outer, inner))
-
-    return weigh
-
-
-_KERNELS: dict[str, Callable[[Array], Array]] = {
-    "box": lambda d: xp.where(d < 0.5, 1, xp.where(d == 0.5, 0.5, xp.zeros_like(d))),
-    "triangle": lambda d: xp.maximum(1 - d, 0),
-    "gaussian": lambda d: xp.where(d >= 1.5, 0, xp.exp(-2 * d * d)),
-    "keyscubic": _cubic((1.5, -2.5, 0, 1), (-0.5, 2.5, -4, 2)),
-    "mitchellcubic": _cubic((7 / 6, -2, 0, 8 / 9), (-7 / 18, 2, -10 / 3, 16 / 9)),
-    **{f"lanczos{radius}": _lanczos(radius) for radius in (1, 3, 5)},
+_KERNELS = {
+    "box": Filter(1, lambda d: xp.where(d < 0.5, 1, xp.where(d == 0.5, 0.5, xp.zeros_like(d)))),
+    "triangle": TRIANGLE,
+    "gaussian": GAUSSIAN,
+    "keyscubic": KEYS,
+    "mitchellcubic": MITCHELL,
+    **{f"lanczos{radius}": lanczos(radius) for radius in (1, 3, 5)},
 }
 
 
@@ -56,13 +42,14 @@ def scale_and_translate(
     for each in (scale, translation):
         need_shape(each, (2,), "one number for the height and one for the width")
     require(scale > 0, "needs scales above 0")
-    result = widened(images) if is_float(images.dtype) else images.astype(FLOAT32)
+    result = as_floats(images)
     scale, translation = (lax.stop_gradient(each).astype(result.dtype) for each in (scale, translation))
     for axis, equation in enumerate(("oh,bhwc->bowc", "ow,bhwc->bhoc")):
         pixels, step = images.shape[axis + 1], 1 / scale[axis]
         centres = (xp.arange(size[axis], dtype=result.dtype)[:, None] + 0.5) * step - step * translation[axis]
         distances = abs(xp.arange(pixels, dtype=result.dtype) + 0.5 - centres)
-        weights = _KERNELS[kernel](distances / xp.maximum(step, 1) if antialias else distances)
+        distances = distances / xp.maximum(step, 1) if antialias else distances
+        weights = xp.where(distances >= _KERNELS[kernel].radius, 0, _KERNELS[kernel].weigh(distances))
         total = weights.sum(1, keepdims=True)
         usable = (centres >= 0) & (centres <= pixels) & (abs(total) > 1e-35)
         result = xp.einsum(equation, xp.where(usable, weights / xp.where(usable, total, 1), 0), result)
@@ -110,7 +97,7 @@ def projective_transform(
     batch, height, width, _ = images.shape
     if transforms.shape not in ((1, 8), (batch, 8)):
         raise shape_problem(f"needs in {{}} 1 or {batch} rows of 8 numbers, not {transforms.shape}", transforms)
-    values = widened(images) if is_float(images.dtype) else images.astype(FLOAT32)
+    values = as_floats(images)
     a, b, c, d, e, f, g, h = lax.stop_gradient(transforms).astype(values.dtype).T[..., None, None]
     y, x = xp.indices(size, values.dtype)
     k, fill = g * x + h * y + 1, fill_value.astype(images.dtype).astype(values.dtype)

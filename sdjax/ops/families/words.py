@@ -1,7 +1,6 @@
-"""Ops on strings and maps. They run on the host, and so not under your own `jit`."""
+"""Ops on strings. They run on the host, and so not under your own `jit`."""
 
 import functools
-import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, cast
@@ -11,18 +10,16 @@ import numpy as np
 from sdjax.ir.dtypes import BOOL, FLOAT32, INT64, STRING, DType, HostArray
 from sdjax.ir.errors import ArgumentError
 from sdjax.ir.types import TensorType
-from sdjax.ops.containers import Keyed
 from sdjax.ops.geometry import broadcastable, need_rank
-from sdjax.ops.patterns import compiled
+from sdjax.ops.patterns import usable
 from sdjax.ops.problems import Problem, dtype_problem
 from sdjax.ops.registry import op
 from sdjax.ops.signature import Anything, Array, Ints, Text
-from sdjax.ops.text import cast_text
 
 Grams = tuple[tuple[int | str, ...], ...]
 
 
-def _like_x(dtype: DType, kept: slice = slice(None), *more: None) -> Callable[..., TensorType]:
+def like_x(dtype: DType, kept: slice = slice(None), *more: None) -> Callable[..., TensorType]:
     """An `infer` for a result that has these axes of x, and then some open ones."""
     return lambda x, **_: TensorType(dtype, None if x.shape is None else (*x.shape[kept], *more))
 
@@ -32,13 +29,6 @@ def _words(x: HostArray) -> list[str]:
     if any(isinstance(word, bytes) for word in words):
         raise dtype_problem("needs UTF-8 text, but {} holds other bytes", x)
     return words
-
-
-def _pattern(pattern: str) -> re.Pattern[str]:
-    try:
-        return compiled(pattern)
-    except ValueError as error:
-        raise Problem(ArgumentError, f"cannot use its pattern: {error}") from None
 
 
 def _padded(rows: Sequence[list[str]], shape: Ints, padding: str) -> HostArray:
@@ -54,14 +44,14 @@ def join_strings(x: Text, y: Text) -> HostArray:
     return np.array(first + second, STRING)
 
 
-@op(host_only=True, infer=_like_x(BOOL))
+@op(host_only=True, infer=like_x(BOOL))
 def match_strings(x: Text, pattern: str) -> HostArray:
     """Whether each whole string matches a pattern in RE2's syntax."""
-    regex = _pattern(pattern)
+    regex = usable(pattern)
     return np.array([regex.fullmatch(word) is not None for word in _words(x)], BOOL).reshape(x.shape)
 
 
-@op(host_only=True, results=2, infer=lambda x, **_: (_like_x(STRING, slice(None), None)(x), _like_x(INT64)(x)))
+@op(host_only=True, results=2, infer=lambda x, **_: (like_x(STRING, slice(None), None)(x), like_x(INT64)(x)))
 def split_strings(x: Text, delimiter: str = "", most: int = -1) -> tuple[HostArray, HostArray]:
     """The parts of each string along a new last axis, padded with "", and their int64 number. "" has none.
 
@@ -79,7 +69,7 @@ def _recased(word: str, change: Callable[[str], str]) -> str:
     return "".join(new[0] if len(new := change(letter)) == 1 or change is str.lower else letter for letter in word)
 
 
-@op(host_only=True, infer=_like_x(STRING, slice(-1), None))
+@op(host_only=True, infer=like_x(STRING, slice(-1), None))
 def normalize_strings(
     x: Text,
     stopwords: tuple[str, ...] = (),
@@ -116,7 +106,7 @@ def _between(regex: re.Pattern[str], text: str) -> list[str]:
     return [text[start:stop] for start, stop in zip(edges[::2], edges[1::2], strict=True)]
 
 
-@op(host_only=True, infer=_like_x(STRING, slice(None), None))
+@op(host_only=True, infer=like_x(STRING, slice(None), None))
 def tokenize(
     x: Text,
     pattern: str = "",
@@ -134,17 +124,17 @@ def tokenize(
 
     def tokens(text: str) -> list[str]:
         if pattern:
-            return [text[start:stop] for start, stop in _longest_matches(_pattern(pattern), text)]
+            return [text[start:stop] for start, stop in _longest_matches(usable(pattern), text)]
         parts = [text] if any(separators) else list(text)
         for separator in filter(None, separators):
-            parts = [piece for part in parts for piece in _between(_pattern(separator), part)]
+            parts = [piece for part in parts for piece in _between(usable(separator), part)]
         return parts
 
     rows = [[token for token in tokens(word) if len(token) >= max(shortest, 1)] for word in _words(x)]
     return _padded([["\x02", *row, "\x03"] for row in rows] if mark and any(rows) else rows, x.shape, padding)
 
 
-@op(host_only=True, infer=_like_x(INT64))
+@op(host_only=True, infer=like_x(INT64))
 def text_position_in(x: Text, keys: Text) -> HostArray:
     """`position_in` for strings."""
     positions = {key: position for position, key in enumerate(keys.flat)}
@@ -177,19 +167,3 @@ def count_grams(x: Anything, grams: Grams, columns: Ints, lengths: Ints, most_sk
                 shifted = zip(*(row[k * step :] for k in range(length)), strict=False)
                 np.add.at(found, [table[gram] for gram in shifted if gram in table], 1)
     return counts.reshape(*x.shape[:-1], counts.shape[1])
-
-
-def _row_type(x: TensorType, keys: TensorType | None = None, dtype: DType | None = None, **_: Any) -> TensorType:
-    return TensorType(dtype, (None, None if keys is None else keys.size))
-
-
-@op(host_only=True, infer=_row_type)
-def map_row(x: Keyed, keys: Anything | None = None, dtype: DType | None = None) -> HostArray:
-    """A map's values as a row: at `keys`, with 0 or "" where it lacks one, or by default in the order of its own."""
-    positions = {key: position for position, key in enumerate(x.keys.tolist())}
-    values = x.values.reshape(math.prod(x.shape[:-1]), len(x.keys))
-    if dtype is not None:
-        values = cast_text(values, dtype) if STRING in (dtype, values.dtype) else values.astype(dtype)
-    blank = np.full((len(values), 1), "" if values.dtype == STRING else 0, values.dtype)
-    wanted = sorted(positions) if keys is None else keys.tolist()
-    return np.concatenate([values, blank], 1)[:, [positions.get(key, -1) for key in wanted]]

@@ -1,24 +1,21 @@
-"""Pooling regions of images [batch, channels, height, width], and choosing among a detector's boxes."""
+"""Pooling regions of images [batch, channels, height, width]."""
 
-import functools
 import math
 from collections.abc import Callable
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sdjax.ops.context import index_dtype, nan_unless, require, require_range, settle, widened
+from sdjax.ops.context import index_dtype, nan_unless, require_range, widened
 from sdjax.ops.families.arithmetic import true_divide
 from sdjax.ops.geometry import need_rank, need_shape
 from sdjax.ops.problems import shape_problem
 from sdjax.ops.registry import op
-from sdjax.ops.signature import Array, Float, Index, Ints, Size, Static
+from sdjax.ops.signature import Array, Float, Index, Ints
 from sdjax.ops.windows import per_axis
-
-Greedy: TypeAlias = Callable[[Array, Array, Array, Array, int], Array]
 
 
 def _each_box(pool: Callable[[Array, Array], Array], x: Array, boxes: Array, owners: Array, bins: Ints) -> Array:
@@ -135,77 +132,3 @@ def roi_max_pool(x: Float, boxes: Float, bins: Ints, *, scale: float = 1.0) -> A
         return along(along(lax.dynamic_index_in_dim(images, owner, keepdims=False), y1, y2, bins[0]), x1, x2, bins[1])
 
     return _each_box(pool, x, boxes[:, 1:], boxes[:, 0].astype(np.int32), bins)
-
-
-def greedy_suppression(low: Array, high: Array, eligible: Array, iou_threshold: Array, limit: int) -> Array:
-    """The positions of up to `limit` boxes that no earlier kept box overlaps too much, padded with -1."""
-    areas = jnp.prod(high - low, 1)
-
-    def keep_best(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        count, kept, left = state
-        best = lax.argmax(left, 0, np.int32)
-        shared = jnp.prod(jnp.maximum(jnp.minimum(high, high[best][None]) - jnp.maximum(low, low[best][None]), 0), 1)
-        left &= ~((shared > 0) & (true_divide(shared, areas + areas[best] - shared) > iou_threshold))
-        return count + 1, kept.at[count].set(best, mode="drop"), left.at[best].set(False, mode="drop")
-
-    start = jnp.zeros((), np.int32), jnp.full(limit, -1, np.int32), eligible
-    return lax.while_loop(lambda state: (state[0] < limit) & jnp.any(state[2]), keep_best, start)[1]
-
-
-def suppress_by_class(
-    greedy: Greedy,
-    boxes: Array,
-    scores: Array,
-    limit: int,
-    iou_threshold: Array | None,
-    score_threshold: Array | None,
-    centred: bool,
-    size: Size,
-) -> Array:
-    """`batched_non_max_suppression`, with `greedy` for each list of boxes, which it gets best first."""
-    need_rank(scores, 3, 3)
-    batch, classes, count = scores.shape
-    need_shape(boxes, (batch, count, 4), "boxes of [batch, boxes, 4]")
-    for threshold in (iou_threshold, score_threshold):
-        if threshold is not None and threshold.size != 1:
-            raise shape_problem(f"needs one element in {{}}, not {threshold.size}", threshold)
-    boxes, scores, limit = lax.stop_gradient(widened(boxes)), lax.stop_gradient(widened(scores)), min(limit, count)
-    overlap = jnp.zeros((), boxes.dtype) if iou_threshold is None else lax.stop_gradient(iou_threshold).reshape(())
-    require((overlap >= 0) & (overlap <= 1), "needs an iou_threshold in [0, 1]")
-    if limit <= 0 or scores.size == 0:
-        return jnp.full((*settle(jnp.zeros((), np.int32), size), 3), -1, index_dtype())
-    a, b = boxes[..., :2], boxes[..., 2:]
-    low, high = (a - b / 2, a + b / 2) if centred else (jnp.minimum(a, b), jnp.maximum(a, b))
-
-    def one_class(low: Array, high: Array, scores: Array) -> Array:
-        order = jnp.argsort(-scores, stable=True).astype(np.int32)
-        pick = functools.partial(jnp.take, indices=order, axis=0, mode="clip")
-        eligible = jnp.ones(count, bool) if score_threshold is None else pick(scores) > score_threshold.reshape(())
-        kept = greedy(pick(low), pick(high), eligible, overlap, limit)
-        return jnp.where(kept < 0, -1, jnp.take(order, kept, mode="clip"))
-
-    kept = jax.vmap(jax.vmap(one_class, (None, None, 0)))(low, high, scores).ravel().astype(index_dtype())
-    (length,) = settle(jnp.sum(kept >= 0), size)
-    (places,) = jnp.nonzero(kept >= 0, size=length, fill_value=-1)
-    rows = jnp.stack([places // (classes * limit), places // limit % classes, jnp.take(kept, places, mode="clip")], 1)
-    return jnp.where(places[:, None] < 0, -1, rows)
-
-
-@op()
-def batched_non_max_suppression(
-    boxes: Float,
-    scores: Float,
-    limit: Static[int],
-    iou_threshold: Float | None = None,
-    score_threshold: Float | None = None,
-    *,
-    centred: bool = False,
-    size: Size = None,
-) -> Array:
-    """Rows (example, class, box) for up to `limit` boxes of each class of each example, best first.
-
-    The boxes are [batch, boxes, 4], as two opposite corners or, if `centred`, a centre and two lengths. The scores are
-    [batch, classes, boxes], and must be above `score_threshold`. A box is dropped if its intersection over union with
-    a kept one is above `iou_threshold`, by default 0.
-    """
-    return suppress_by_class(greedy_suppression, boxes, scores, limit, iou_threshold, score_threshold, centred, size)
