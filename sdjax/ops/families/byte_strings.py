@@ -85,7 +85,8 @@ def split_words(x: Text, separator: Text, most_splits: int = -1) -> tuple[HostAr
     The results are the int64 row and column of each piece, the pieces, and the int64 shape that would hold them.
     """
     need_rank(cast(Array, x), 1, 1)
-    rows = [utf8(word).split(utf8(separator.item()) or None, most_splits or -1) for word in x]
+    cut = utf8(separator.item()) or None
+    rows = [utf8(word).split(cut, most_splits) if most_splits else [utf8(word)] for word in x]
     places = [(row, column) for row, pieces in enumerate(rows) for column in range(len(pieces))]
     shape = np.array([len(rows), max(map(len, rows), default=0)], INT64)
     return np.array(places, INT64).reshape(-1, 2), _strings(itertools.chain(*rows)), shape

@@ -74,7 +74,9 @@ def reshape(x: Tensor, shape: Static[Ints], *, zero_copies: bool = False) -> Arr
     if sizes.count(-1) > 1 or any(size < -1 for size in sizes):
         raise shape_problem(f"cannot reshape {{}} to {shape}: only one size may be negative, and only -1", x)
     given = math.prod(size for size in sizes if size != -1)
-    if -1 in sizes:
+    if -1 in sizes and given == 0 == x.size:  # as in TensorFlow, it follows from the sizes that are not 0
+        sizes[sizes.index(-1)] = math.prod(filter(None, x.shape)) // -math.prod(filter(None, sizes))
+    elif -1 in sizes:
         if given == 0 or x.size % given:
             raise shape_problem(f"cannot reshape {{}} to {shape}: {given} does not divide {x.size} elements", x)
         sizes[sizes.index(-1)] = x.size // given
