@@ -1,4 +1,4 @@
-"""ONNX models, from NumPy feeds to NumPy results. The error is from the first peer, over its largest value.
+"""ONNX models, from NumPy feeds to NumPy results. The error is the distance from the first peer, over its norm.
 
 To profile one:
 
@@ -67,7 +67,7 @@ CASES = {
     **on_images("unfolded-resnet50", "ResNet-50 with its batch norms", Model("resnet50-unfolded"), 1),
     **on_images("mobilenetv2", "MobileNetV2", Model("mobilenetv2-torchscript", mobilenetv2), 1),
     # One activation that rounds the other way changes all that follows it.
-    **on_text("int8-minilm", "MiniLM in int8", Model("minilm-int8", tolerance=0.15), (1, 32), (16, 128)),
+    **on_text("int8-minilm", "MiniLM in int8", Model("minilm-int8", tolerance=0.1), (1, 32), (16, 128)),
     "piper": Case("Piper, 64 phonemes", Model("piper", tolerance=2e-3), functools.partial(models.phonemes, 64)),
 }
 

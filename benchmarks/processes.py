@@ -1,5 +1,7 @@
 """Measuring in a fresh process, which has no warm caches and no earlier peak of memory."""
 
+import ctypes
+import gc
 import multiprocessing
 import re
 from concurrent.futures import ProcessPoolExecutor
@@ -29,6 +31,14 @@ def _bytes_of(field):
 
 def resident():
     return _bytes_of("VmRSS")
+
+
+def trimmed():
+    """The resident memory once free pages are given back. Small growth would hide in them."""
+    gc.collect()
+    if resident() and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
+    return resident()
 
 
 def peak():

@@ -37,9 +37,9 @@ def by_hand(module, path):
 
 
 def difference(found, expected):
-    """The largest difference, over the largest value."""
+    """The norm of the difference, over the norm of what is expected."""
     assert found.shape == expected.shape, f"{found.shape} is not {expected.shape}"
-    return np.abs(np.float64(found) - expected).max() / np.abs(expected).max()
+    return np.linalg.norm(np.float64(found) - expected) / np.linalg.norm(expected)
 
 
 def compare(table, label, runners, feeds, tolerance, per=1):
@@ -49,7 +49,7 @@ def compare(table, label, runners, feeds, tolerance, per=1):
     judge = next((name for name in results if name != "sdjax"), "sdjax")
     errors = {name: difference(result, results[judge]) for name, result in results.items()}
     for name, error in errors.items():
-        assert error <= tolerance, f"{name} differs from {judge} by {error:.1e} of the largest value"
+        assert error <= tolerance, f"{name} differs from {judge} by {error:.1e} of its norm"
     times = race(contestants, per)
     table.race_row(label, times, {ERROR: f"{errors['sdjax']:.0e}"} if judge != "sdjax" else {})
     return times

@@ -15,7 +15,7 @@ from benchmarks import processes
 from benchmarks.tables import Table, duration, spread
 from tests.importers.tensorflow import making
 
-OPS, WIDTH, OPS_IN_LAYER = (8, 3_000, 30_000), 8, 4  # the first size pays for what a reader imports
+OPS, WIDTH, OPS_IN_LAYER = (8, 2_000, 20_000), 8, 4  # the first size pays for what a reader imports
 COLUMNS = f"{OPS[1]:,} ops", f"{OPS[2]:,} ops", "Time, large over small", "Memory, large over small"
 
 
@@ -81,17 +81,22 @@ def check(path):
     np.testing.assert_allclose(sdjax.load(path).output({"x0": x}, ["y"])["y"], expected, atol=1e-5)
 
 
+def cpu_time(path, ops):
+    gc.collect()
+    began = time.process_time()
+    sd = sdjax.load(path)
+    spent = time.process_time() - began
+    assert len(sd.variables) > ops
+    return spent
+
+
 def load_each(paths):
     """The time and the memory for the small graph, and then for the large one."""
     sdjax.load(paths[0])
-    before, costs = processes.resident(), []
-    for ops, path in zip(OPS[1:], paths[1:], strict=True):
-        gc.collect()
-        began = time.process_time()
-        sd = sdjax.load(path)
-        costs.append((time.process_time() - began, processes.peak() - before))
-        assert len(sd.variables) > ops
-        del sd
+    before, costs = processes.trimmed(), []
+    for ops, path, repeats in zip(OPS[1:], paths[1:], (3, 1), strict=True):
+        first, growth = cpu_time(path, ops), processes.peak() - before
+        costs.append((statistics.median([first, *(cpu_time(path, ops) for _ in range(repeats - 1))]), growth))
     return costs
 
 
@@ -102,7 +107,7 @@ def measure(table, label, write):
             path.write_bytes(write(ops))
         check(paths[0])
         small, large = np.transpose([processes.fresh(load_each, paths) for _ in processes.rounds()], (1, 2, 0))
-    cells = [f"{duration(min(t))}, {statistics.median(m) / processes.MEGABYTE:.1f} MB" for t, m in (small, large)]
+    cells = [f"{duration(np.median(t))}, {np.median(m) / processes.MEGABYTE:.1f} MB" for t, m in (small, large)]
     table.add(label, dict(zip(COLUMNS, [*cells, *map(spread, large / small)], strict=True)))
 
 

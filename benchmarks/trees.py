@@ -1,6 +1,5 @@
 """A random forest: sdjax against ONNX Runtime."""
 
-
 import numpy as np
 import onnx
 from onnx import helper
