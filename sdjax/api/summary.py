@@ -29,11 +29,13 @@ class Text(str):
 def headline(graph: Graph) -> str:
     counts = Counter(value.kind for value in graph.values if not value.inline)
     parameters = sum(value.type.size or 0 for value in graph.of_kind(VariableType.VARIABLE))
-    return (
-        f"{len(graph.nodes):,} ops, {counts[VariableType.PLACEHOLDER]:,} placeholders, "
-        f"{counts[VariableType.CONSTANT]:,} constants, {counts[VariableType.VARIABLE]:,} variables "
-        f"with {parameters:,} trainable parameters"
-    )
+    kinds = VariableType.PLACEHOLDER, VariableType.CONSTANT, VariableType.VARIABLE
+    parts = [_counted(len(graph.nodes), "op"), *(_counted(counts[kind], str(kind)) for kind in kinds)]
+    return f"{', '.join(parts)} with {_counted(parameters, 'trainable parameter')}"
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def columns(rows: Iterable[Iterable[str]]) -> list[str]:

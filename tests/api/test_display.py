@@ -1,5 +1,7 @@
+import base64
 import io
 import itertools
+import re
 import sys
 import time
 from html.parser import HTMLParser
@@ -122,6 +124,21 @@ def test_names_stay_text():
         page = Page(markup := item._repr_html_())
         assert "script" not in page.tags and "\0" not in markup and 'alert("$1$")' in page.text
     assert len(boxes(sd.draw())) == 2
+
+
+def test_a_picture_survives_as_an_image_where_svg_is_stripped():
+    sd = classifier()
+    sd.placeholder(HOSTILE)
+    markup = sd._repr_html_()
+    image = base64.b64decode(re.search(r'src="data:image/svg\+xml;base64,([^"]+)"', markup)[1]).decode()
+    assert boxes(image) == boxes(sd.draw()) and "background:white" in ElementTree.fromstring(image).get("style")
+    assert f'style="display:none">{sd.draw()}' in markup  # or its text would be left in a heap
+
+
+def test_a_graph_lists_each_tensor_once_and_counts_in_words():
+    text = Page(classifier()._repr_html_()).text
+    assert "output, lossloss()float32" in text and text.count("loss()float32") == 1
+    assert repr(stack(1, scoped=False)).startswith("<SameDiff: 1 op, 1 placeholder, 0 constants, 0 variables with 0")
 
 
 def test_a_tensor_shows_its_values_or_its_op():
