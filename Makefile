@@ -56,8 +56,12 @@ docs: $(VENV)/.docs
 notebooks: $(VENV)/.notebooks
 	$(BIN)/python -m tools.notebooks $(ARGS)
 
-bench: $(VENV)/.test
-	$(BIN)/python -m benchmarks $(ARGS)
+# PyTorch and TensorFlow are peers here. Any environment can run `python -m benchmarks`, which skips the peers that it lacks.
+bench:
+	$(MAKE) VENV=$(VENV)-torch $(VENV)-torch/.test-torch
+	$(MAKE) VENV=$(VENV)-tensorflow $(VENV)-tensorflow/.test-tensorflow
+	$(VENV)-torch/bin/python tools/export_torch_models.py
+	$(VENV)-torch/bin/python -m benchmarks --tensorflow $(VENV)-tensorflow/bin/python $(ARGS)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "sdjax needs Python 3.11 or later: make PYTHON=...")'

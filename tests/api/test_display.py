@@ -200,6 +200,7 @@ class Terminal(io.StringIO):
 def test_a_long_wait_shows_once_and_only_to_a_person(monkeypatch, stream, setting, shown):
     monkeypatch.setattr(sys, "stderr", errors := stream())
     monkeypatch.setenv("SDJAX_PROGRESS", setting)
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)  # the notebooks' tests import it
     with waiting.waiting("quick"):
         pass
     monkeypatch.setattr(waiting, "PATIENCE", 0)

@@ -187,6 +187,25 @@ def test_names_cannot_drive_a_terminal(command, line):
     assert (text + errors).replace("\n", "").isprintable() and "\nx" not in text + errors
 
 
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("", "Time a model"),
+        ("inspect m.onnx --limit max_nodes=1", "allow more with --limit max_nodes=N."),
+        ("inspect m.onnx --signature serve", "sdjax: --signature is for TensorFlow"),
+        ("convert m.onnx m.sdjax --opset 12", "sdjax: --opset does not apply"),
+        ("convert sums.sdjax m9.onnx --opset 9", "save with --opset 11"),
+        ("convert sums.sdjax m.fb", "pass --output."),
+    ],
+)
+def test_advice_is_in_the_command_s_own_words(command, line, advice):
+    sd = sdjax.SameDiff()
+    sd.cumsum(sd.placeholder("x", (3,), "int64"), 0)
+    sd.save("sums.sdjax")
+    code, _, errors = command(line)
+    assert code in (2, 3, 4) and advice in errors
+
+
 def test_our_own_fault_is_told_from_a_difference(command, monkeypatch):
     monkeypatch.setattr(cli.commands, "load", None)
     code, _, errors = command("verify m.onnx --random")

@@ -1,6 +1,7 @@
 """The `sdjax` command: how each outcome becomes a message and an exit code."""
 
 import os
+import re
 import sys
 import traceback
 import warnings
@@ -11,6 +12,13 @@ from sdjax.api.cli.terminal import Exit, say
 from sdjax.ir.errors import ModelFileError, SaveError, SdjaxError, UnsupportedError
 
 _CODES = {ModelFileError: Exit.FILE, SaveError: Exit.FILE, UnsupportedError: Exit.UNSUPPORTED}
+# The library's advice names keywords, where the command has options.
+_OPTIONS = {
+    r"\blimits=sdjax\.Limits\((max_\w+)=\.\.\.\)": r"--limit \1=N",
+    r"\boutputs=(\[\.\.\.])?(?=\.)": "--output",
+    r"(?<=with )opset=(?=\d)": "--opset ",
+    r"\b(opset|signature)=(?=[. ])": r"--\1",
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -20,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_, **__: say(f"sdjax: warning: {message}", sys.stderr)
             return int(options.command(options))
     except SdjaxError as error:
-        say(f"sdjax: {error}", sys.stderr)
+        say(f"sdjax: {_with_options(str(error))}", sys.stderr)
         return int(next((code for kind, code in _CODES.items() if isinstance(error, kind)), Exit.MISTAKE))
     except KeyboardInterrupt:
         return int(Exit.INTERRUPTED)
@@ -33,3 +41,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return int(Exit.MISTAKE)
         say(f"{traceback.format_exc()}sdjax: this is a fault in sdjax. Please report it.", sys.stderr)
         return int(Exit.FAULT)
+
+
+def _with_options(message: str) -> str:
+    for keyword, option in _OPTIONS.items():
+        message = re.sub(keyword, option, message)
+    return message

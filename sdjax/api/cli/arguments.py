@@ -1,11 +1,13 @@
 """The command's arguments and its help."""
 
 import argparse
+import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any
 
 from sdjax.api.cli import commands
+from sdjax.api.cli.terminal import Exit
 from sdjax.ir.errors import listing
 
 _EXIT_CODES = (
@@ -16,6 +18,8 @@ _EXIT_CODES = (
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = _parser()
+    if not (sys.argv[1:] if arguments is None else arguments):
+        parser.exit(int(Exit.MISTAKE), parser.format_help())
     options, rest = parser.parse_known_args(arguments)
     # In older Pythons, argparse does not know the inputs that come after an option.
     if rest and (not hasattr(options, "inputs") or any(each.startswith("-") for each in rest)):
