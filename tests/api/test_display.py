@@ -70,7 +70,7 @@ def test_a_loop_is_one_box_and_an_empty_graph_has_none():
     sd = sdjax.SameDiff()
     assert boxes(sd.draw()) == [] and "0 ops" in sd._repr_html_()
     sd.while_loop([sd.placeholder("x", ())], lambda y: y < 9, lambda y: y * 2 + 1)
-    assert len(boxes(sd.draw())) == 2
+    assert len(boxes(sd.draw())) == 2 and sd.draw().isascii()
 
 
 @given(st.lists(st.tuples(st.integers(0, 99), st.integers(0, 99), st.sampled_from(["", "a/", "b/", "b/c/"]))))
@@ -123,7 +123,7 @@ def test_names_stay_text():
     for item in (sd, sd.draw(), y, sd[f"{HOSTILE}w"], words):
         page = Page(markup := item._repr_html_())
         assert "script" not in page.tags and "\0" not in markup and 'alert("$1$")' in page.text
-    assert len(boxes(sd.draw())) == 2
+    assert len(boxes(sd.draw())) == 2 and sd.draw().isascii()
 
 
 def test_a_picture_survives_as_an_image_where_svg_is_stripped():

@@ -42,11 +42,12 @@ def draw(graph: Graph, outputs: Sequence[Value], scope: str | None = None, depth
     height = 2 * _MARGIN + max((place.y + place.height for place in places), default=0)
     parts = [part for place in places for part in _arrows(place)]
     parts += [_box(place, place.box) for place in places if place.box]
-    return Drawing(
+    svg = (
         f'<svg xmlns="http://www.w3.org/2000/svg" role="img" width="{width:.0f}" height="{height:.0f}" '
         f'viewBox="-{_MARGIN} -{_MARGIN} {width:.0f} {height:.0f}" {_STYLE} fill="currentColor" '
         f'font-family="monospace" font-size="{_FONT}" text-anchor="middle">{"".join(parts)}</svg>'
     )
+    return Drawing(svg.encode("ascii", "xmlcharrefreplace").decode())  # so any encoding can write it to a file
 
 
 def _lines(box: Box) -> list[str]:
