@@ -45,7 +45,9 @@ from sdjax.ir.errors import (
 )
 from sdjax.ir.graph import VariableType
 from sdjax.kernels.custom import pallas_kernel
+from sdjax.lowering.axes import Buckets
 from sdjax.lowering.compiling import Program
+from sdjax.lowering.disk import DiskCache
 from sdjax.lowering.explain import ExplainedNode
 from sdjax.ops.conditions import Condition, Conditions
 from sdjax.ops.families.image_resizing import ImageResizeMethod
@@ -63,12 +65,14 @@ __version__ = "0.1.0"
 __all__ = [
     "Activation",
     "ArgumentError",
+    "Buckets",
     "Condition",
     "Conditions",
     "CustomOp",
     "DTypeError",
     "DataFormat",
     "DataSet",
+    "DiskCache",
     "Drawing",
     "ExecutorConfiguration",
     "ExplainedNode",

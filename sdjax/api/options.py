@@ -6,8 +6,13 @@ from collections.abc import Iterable
 from typing import Any, TypedDict, cast
 
 from sdjax.api.editing import Editing
+from sdjax.ir.dtypes import DType
 from sdjax.ir.errors import ArgumentError, count, did_you_mean
-from sdjax.lowering.options import read_device, read_optimize, read_precision
+from sdjax.ir.graph import VariableType
+from sdjax.lowering.axes import Axes, Buckets
+from sdjax.lowering.bucketing import Bucketed
+from sdjax.lowering.disk import DiskCache
+from sdjax.lowering.options import read_device, read_inference_dtype, read_optimize, read_precision
 
 
 class Options(TypedDict, total=False):
@@ -16,6 +21,9 @@ class Options(TypedDict, total=False):
     device: Any
     max_executables: int
     optimize: bool | str
+    buckets: Any
+    disk_cache: Any
+    inference_dtype: Any
 
 
 def require_options(names: Iterable[str], others: Iterable[str] = ()) -> None:
@@ -27,8 +35,11 @@ def require_options(names: Iterable[str], others: Iterable[str] = ()) -> None:
 class Configured(Editing):
     """A base of `SameDiff`."""
 
+    _bucketed: Bucketed | None = None
+
     def _options(self) -> Options:
-        return cast(Options, {name: getattr(self, name) for name in Options.__annotations__})
+        """Those that a graph which is made from this one takes over. Buckets are for this graph's own inputs."""
+        return cast(Options, {name: getattr(self, name) for name in Options.__annotations__ if name != "buckets"})
 
     def _configure(self, options: Options) -> None:
         require_options(options, ["seed", "precision"])
@@ -73,9 +84,44 @@ class Configured(Editing):
     def optimize(self, optimize: bool | str) -> None:
         self._change("optimize", read_optimize(optimize))
 
+    @property
+    def buckets(self) -> Buckets | None:
+        """The axes that `output` pads to a few sizes, or None. It takes a `Buckets`, or the first argument of one."""
+        return self._bucketed.buckets if self._bucketed else None
+
+    @buckets.setter
+    def buckets(self, buckets: Any) -> None:
+        buckets = buckets if isinstance(buckets, Buckets | None) else Buckets(buckets)
+        if buckets and self._graph.of_kind(VariableType.PLACEHOLDER):
+            Axes(self._graph, buckets)  # so that a wrong name fails here; an empty graph is checked when it runs
+        self._bucketed = Bucketed(self._runtime, buckets) if buckets else None
+
+    @property
+    def disk_cache(self) -> DiskCache | None:
+        """Where compiled programs are kept for other processes, or None. It takes a `DiskCache` or a folder."""
+        return self._runtime.executables.disk
+
+    @disk_cache.setter
+    def disk_cache(self, cache: Any) -> None:
+        cache = cache if isinstance(cache, DiskCache | None) else DiskCache(cache)
+        with self._runtime.lock:
+            if cache != self.disk_cache:
+                self._runtime.executables.disk = cache
+                self._graph.edited()
+
+    @property
+    def inference_dtype(self) -> DType | None:
+        """With "bfloat16", float32 products, convolutions and attention round their operands to that outside
+        training. They sum in float32, and every tensor keeps its dtype. None, the default, rounds nothing."""
+        return getattr(self._runtime, "autocast", None)
+
+    @inference_dtype.setter
+    def inference_dtype(self, dtype: Any) -> None:
+        self._change("autocast", read_inference_dtype(dtype))
+
     def _change(self, name: str, setting: Any) -> None:
         """Set an attribute of the runtime that compiled programs depend on."""
         with self._runtime.lock:
-            if setting != getattr(self._runtime, name):
+            if setting != getattr(self._runtime, name, None):
                 setattr(self._runtime, name, setting)
                 self._graph.edited()

@@ -35,6 +35,9 @@ class _ByNameOrVariable(dict[str, HostArray]):
         return cls(zip(names, arrays, strict=True))
 
 
+def dict_type(asked: list[Any] | None) -> type[dict[str, HostArray]]:
+    return _ByNameOrVariable if asked and any(isinstance(name, SDVariable) for name in asked) else dict
+
+
 def keyed(names: Iterable[str], arrays: Iterable[HostArray], asked: list[Any] | None) -> dict[str, HostArray]:
-    by_variable = asked and any(isinstance(name, SDVariable) for name in asked)
-    return (_ByNameOrVariable if by_variable else dict)(zip(names, arrays, strict=True))
+    return dict_type(asked)(zip(names, arrays, strict=True))

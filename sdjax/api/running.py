@@ -1,51 +1,44 @@
-"""The part of `SameDiff` that runs and differentiates it."""
+"""The part of `SameDiff` that runs it."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, cast
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import jax
 
-from sdjax.api.options import Configured
-from sdjax.api.results import keyed
-from sdjax.api.tensors import Name, flatten_names
-from sdjax.ir.dtypes import HostArray, is_float
-from sdjax.ir.errors import ArgumentError, DTypeError, FeedError, GraphError, NonFiniteError, listing
-from sdjax.ir.graph import GRADIENT, IF, Graph, Value, VariableType, bodies
+from sdjax.api.choosing import Choosing, Feeds, Names
+from sdjax.api.tensors import flatten_names
+from sdjax.api.warming import warm
+from sdjax.ir.dtypes import HostArray
+from sdjax.ir.errors import ArgumentError, NonFiniteError
+from sdjax.ir.graph import Graph, Value
 from sdjax.listeners.protocol import At, Operation
 from sdjax.lowering.blame import Blame
-from sdjax.lowering.feeds import unknown_feed
 from sdjax.lowering.function import GraphFunction
-from sdjax.lowering.gradients import gradients
 from sdjax.lowering.panic import panic
 from sdjax.lowering.runtime import Runtime
 from sdjax.lowering.sharding import read_layout
 from sdjax.lowering.stepwise import Observer, run_stepwise
-from sdjax.ops.inference import type_of
 from sdjax.train.audience import Audience, is_listening, read_listeners
-from sdjax.train.config import TrainingConfig
-from sdjax.train.recipe import Missing, matching
+from sdjax.train.recipe import matching
 from sdjax.train.trainer import Trainer
-from sdjax.train.watching import Watch, watched_gradients, watched_output
+from sdjax.train.watching import Watch, watched_output
 
 if TYPE_CHECKING:
     from sdjax.api.samediff import SameDiff
 
-Names: TypeAlias = Name | Iterable[Name]
-Feeds: TypeAlias = Mapping[Any, Any] | None
+__all__ = ["Feeds", "Names", "Running"]
 
 
-class Running(Configured):
+class Running(Choosing):
     """A base of `SameDiff`."""
 
     def __init__(self, graph: Graph, runtime: Runtime) -> None:
         super().__init__(graph, runtime)
         self._trainer = Trainer(runtime, self._fed)
         self._debug_mode = False
-        self._training_config: TrainingConfig | None = None
-        self._unconsumed: tuple[tuple[int, int], list[Value]] = ((0, 0), [])
         self._listeners: list[Any] = []
         self._on_mesh_now = 0  # how many calls are under way that were given a mesh
 
@@ -67,43 +60,6 @@ class Running(Configured):
 
     def add_listeners(self, *listeners: Any) -> None:
         self.set_listeners(self._listeners, *listeners)
-
-    @property
-    def training_config(self) -> TrainingConfig | None:
-        """What `fit` trains with."""
-        return self._training_config
-
-    @training_config.setter
-    def training_config(self, config: TrainingConfig | None) -> None:
-        if not isinstance(config, TrainingConfig | None):
-            raise ArgumentError(
-                f"training_config takes sdjax.TrainingConfig(updater=...), not a {type(config).__name__}."
-            )
-        old, self._training_config = self._training_config, config
-        if config and old and isinstance(old.updater, Missing) and not (config.iteration_count or config.epoch_count):
-            # This gives a loaded graph its optax chain again, and training goes on where it stopped.
-            config.iteration_count, config.epoch_count = old.iteration_count, old.epoch_count
-
-    @property
-    def outputs(self) -> list[str]:
-        """The names that `output` computes by default: those set or imported, else all that no op reads."""
-        return [value.name for value in self._default_outputs()]
-
-    @outputs.setter
-    def outputs(self, names: Names) -> None:
-        self._graph.outputs = list(self._by_name(names).values())
-
-    @property
-    def loss_variables(self) -> list[str]:
-        """The names of the tensors whose elements, all summed, are the loss."""
-        return [value.name for value in self._graph.losses]
-
-    def set_loss_variables(self, *names: Names) -> None:
-        """Make these tensors the losses, in place of any that were marked before."""
-        self._graph.losses = self._floats(names, "a loss")
-
-    def add_loss_variable(self, name: Name) -> None:
-        self.set_loss_variables(*self.loss_variables, name)
 
     def output(
         self,
@@ -128,15 +84,31 @@ class Running(Configured):
             sharding: A `PartitionSpec` for some stored tensors, by name or pattern. The rest are on every device.
             batch_axis: The mesh's axis or axes that feeds are split over. By default, its first.
         """
-        asked = None if outputs is None else flatten_names(outputs)
-        wanted = self._wanted(asked)
-        values, fed = tuple(wanted.values()), self._fed(feeds)
-        if mesh is listeners is sharding is batch_axis is self._runtime.layout is None and not self._listeners:
-            return keyed(wanted, self._results(values, fed, training, None, check_finite), asked)
+        (names, values, kind), fed, runtime = self._request(outputs), self._fed(feeds), self._runtime
+        if mesh is listeners is sharding is batch_axis is runtime.layout is None and not self._listeners:
+            if check_finite or self._debug_mode or self._bucketed:
+                return kind(zip(names, self._results(values, fed, training, None, check_finite), strict=True))
+            results = runtime.output(values, fed, training)
+            return (
+                {names[0]: results[0]} if len(names) == 1 and kind is dict else kind(zip(names, results, strict=True))
+            )
         audience = self._audience([self._own_listeners(), read_listeners(listeners)], Operation.INFERENCE)
         with self._on_mesh(mesh, sharding, batch_axis), audience.running():
             watch = audience.watch(At(0, 0, Operation.INFERENCE), {value.name: x for value, x in fed.items()})
-            return keyed(wanted, self._results(values, fed, training, watch, check_finite), asked)
+            return kind(zip(names, self._results(values, fed, training, watch, check_finite), strict=True))
+
+    def compile(self, shapes: Any = None, outputs: Names | None = None, *, training: bool = False) -> None:
+        """Compile now what `output` needs for feeds of some shapes. Stored tensors and random draws stay as they are.
+
+        Args:
+            shapes: A dict, or a list of dicts. An input's name takes a shape, or an example as an array. An axis's
+                name takes a size or several, and every combination is compiled. An axis that is left open stands for
+                all the sizes that `buckets` lists for it.
+            outputs, training: As they will be given to `output`.
+        """
+        values = self._request(outputs)[1]
+        with self._on_mesh():
+            warm(self._runtime, self._bucketed, values, shapes, training, lambda fed: self._run(values, fed, training))
 
     def batch_output(
         self, feeds: Feeds = None, outputs: Names | None = None, *, output_all: bool = False, listeners: Any = None
@@ -160,62 +132,6 @@ class Running(Configured):
     def disable_debugging(self) -> Self:
         self._debug_mode = False
         return self
-
-    def grad(self, wrt: Names, of: Names | None = None, *, name: Any = None) -> Any:
-        """The gradient with respect to a tensor, as a tensor of the graph; for a list of tensors, a tuple.
-
-        It can be used like any other, also in a loss, or in `grad` again.
-
-        Args:
-            of: The tensors whose summed elements are differentiated. By default, the losses as they are now.
-        """
-        asked = [self._usable(each) for each in flatten_names(wrt)]
-        inputs = {
-            "of": self._losses() if of is None else self._floats(of, "differentiated"),
-            "wrt": self._floats(wrt, "differentiated"),
-        }
-        with self._graph.transaction():
-            found = dict(
-                zip(inputs["wrt"], self._structural(GRADIENT, inputs, {}, len(inputs["wrt"]), name), strict=True)
-            )
-        results = tuple(self._handle(found[value]) for value in asked)
-        return results[0] if isinstance(wrt, Name) else results
-
-    def calculate_gradients(
-        self,
-        feeds: Feeds = None,
-        wrt: Names | None = None,
-        *,
-        cotangents: Mapping[Any, Any] | None = None,
-        training: bool = False,
-        listeners: Any = None,
-    ) -> dict[str, HostArray]:
-        """The gradients of the summed losses, by name. They are zero for a tensor that no loss depends on.
-
-        Args:
-            wrt: Any float tensors: variables, constants, placeholders or activations. By default, all variables.
-            cotangents: Differentiate the sum of `tensor * cotangent` over this dict, and not the losses.
-            training: Run dropout and batch norm as `fit` does. Nothing is stored either way.
-            listeners: Besides the graph's own. As in Java, the operation is TRAINING.
-        """
-        asked = flatten_names(wrt) if wrt is not None else [v.name for v in self._graph.of_kind(VariableType.VARIABLE)]
-        sources, distinct = self._by_name(asked), self._floats(asked, "differentiated")
-        if cotangents is None:
-            targets = dict.fromkeys(self._losses())
-        elif not isinstance(cotangents, Mapping) or not cotangents or any(c is None for c in cotangents.values()):
-            raise ArgumentError("cotangents must be a dict that gives an array for each of one or more tensors.")
-        else:
-            targets = {self._usable(name): cotangent for name, cotangent in cotangents.items()}
-        fed, config = self._fed(feeds), self._training_config
-        audience = self._audience([self._own_listeners(), read_listeners(listeners)], Operation.TRAINING)
-        with audience.running():
-            at = At(config.epoch_count if config else 0, config.iteration_count if config else 0, Operation.TRAINING)
-            watch = audience.watch(at, {value.name: x for value, x in fed.items()})
-            arguments = self._runtime, targets, distinct, fed, training
-            found = dict(
-                zip(distinct, watched_gradients(*arguments, watch) if watch else gradients(*arguments), strict=True)
-            )
-        return keyed(sources, [found[value] for value in sources.values()], asked)
 
     def as_function(
         self,
@@ -266,10 +182,16 @@ class Running(Configured):
         elif check is not None:
             results = run_stepwise(self._runtime, values, fed, check, training)
         else:
-            return self._runtime.output(values, fed, training)
+            return self._run(values, fed, training)
         if blame is not None and (cause := blame.first(values, masks=True)):
             raise NonFiniteError(f"an output is not finite: {cause}")
         return results
+
+    def _run(self, values: tuple[Value, ...], fed: Mapping[Value, Any], training: bool) -> list[HostArray]:
+        if self._bucketed is None:
+            return self._runtime.output(values, fed, training)
+        steps = self._training_config.iteration_count if self._training_config else 0
+        return self._bucketed.output(values, fed, training, (self._runtime.writes, steps))
 
     def _own_listeners(self) -> list[Any]:
         return [] if is_listening(self._model) else read_listeners(self._listeners)
@@ -308,65 +230,3 @@ class Running(Configured):
         elif layout.spans_processes:  # so that each process can go on alone
             self._trainer.set_state((state := self._trainer.snapshot()) and state.copy())
             runtime.arrange(None)
-
-    def _config(self) -> TrainingConfig:
-        if self._training_config is None:
-            raise GraphError("fit needs a config: sd.training_config = sdjax.TrainingConfig(updater=optax.adam(1e-3)).")
-        return self._training_config
-
-    def _losses(self) -> tuple[Value, ...]:
-        if self._graph.losses:
-            return tuple(self._graph.losses)
-        if self._training_config is not None and self._training_config.loss_variables:
-            return tuple(self._floats(self._training_config.loss_variables, "a loss"))
-        if len(ends := self._graph.unconsumed()) == 1:
-            return tuple(self._floats(ends[0].name, "a loss"))
-        raise GraphError(
-            f"no loss is marked, and the graph has {len(ends)} results that could be it "
-            f"({listing(value.name for value in ends)}). Choose with sd.set_loss_variables(...)."
-        )
-
-    def _default_outputs(self) -> list[Value]:
-        graph = self._graph
-        if not graph.outputs and self._unconsumed[0] != (state := (graph.revision, len(graph.nodes))):
-            self._unconsumed = state, graph.unconsumed()
-        return graph.outputs or self._unconsumed[1]
-
-    def _all_tensors(self) -> list[Value]:
-        """Those that a run can always give: none of a branch, a loop body or a side of a switch."""
-        graph = self._graph
-        sides = {
-            value for node in graph.nodes if node.op == IF for body in bodies(node) for n in body for value in n.outputs
-        }
-        return [v for v in graph.values if not (v.body or v.inline or v.type.is_list or v in sides)]
-
-    def _wanted(self, names: list[Name] | None) -> dict[str, Value]:
-        if names is not None:
-            return self._by_name(names)
-        if not (values := self._default_outputs()):
-            raise GraphError("the graph has no ops yet, so name the outputs that you want.")
-        return {value.name: value for value in values}
-
-    def _by_name(self, names: Any) -> dict[str, Value]:
-        return {self._name_of(name): self._usable(name) for name in flatten_names(names)}
-
-    def _floats(self, names: Any, use: str) -> list[Value]:
-        values = list(dict.fromkeys(self._by_name(names).values()))
-        for value in values:
-            # Inference is not forced here: an imported graph is checked when it is traced.
-            known = type_of(self._graph, value) if value.node is None else self._graph.inferred.get(value)
-            if known is not None and known.dtype is not None and not is_float(known.dtype):
-                raise DTypeError(f"{value.name!r} is {known.dtype}, and only floats can be {use}.\n  {value.origin}")
-        return values
-
-    def _fed(self, feeds: Feeds) -> dict[Value, Any]:
-        if not isinstance(feeds, dict | Mapping | None):
-            example = self.inputs[0] if self.inputs else "x"
-            raise FeedError(f"feeds must be a dict such as {{{example!r}: array}}, not a {type(feeds).__name__}.")
-        fed = {}
-        for key, data in feeds.items() if feeds else ():
-            value = self._graph.get(name := self._name_of(key))
-            if value is None or not (value.kind is VariableType.PLACEHOLDER or value.feed_type):
-                raise unknown_feed(name, self.inputs)
-            fed[value] = data
-        return fed

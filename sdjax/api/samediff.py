@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Self, Unpack
 
+from sdjax.api.differentiating import Differentiating
 from sdjax.api.explaining import Explaining
 from sdjax.api.namespaces import SDCNN, SDNN, SDRNN, SDBitwise, SDImage, SDLinalg, SDLoss, SDMath, SDRandom
 from sdjax.api.options import Options
@@ -18,13 +19,14 @@ from sdjax.ir.copying import copy_into
 from sdjax.ir.errors import ArgumentError, count
 from sdjax.ir.graph import Graph, Value, VariableType
 from sdjax.ir.stored import StoredModel
+from sdjax.lowering.bucketing import Bucketed
 from sdjax.lowering.options import read_device, read_precision
 from sdjax.lowering.runtime import Runtime
 from sdjax.passes.matching import OpPredicate
 from sdjax.train.config import rename_in
 
 
-class SameDiff(Saving, Tuning, Showing, Explaining):
+class SameDiff(Saving, Differentiating, Tuning, Showing, Explaining):
     """A graph of tensors, with its weights.
 
     Args:
@@ -36,6 +38,9 @@ class SameDiff(Saving, Tuning, Showing, Explaining):
             - `device`: a `jax.Device`, or a name such as "cpu" or "gpu:1". By default, JAX's.
             - `max_executables`: how many compiled programs to keep, by default 64. Each new shape needs one.
             - `optimize`: True, the default, False for no rewrites, or "exact" for those that keep the arithmetic.
+            - `buckets`: axes that `output` pads to a few sizes, so that few programs serve all: see `Buckets`.
+            - `disk_cache`: a folder, or a `DiskCache`, that keeps compiled programs for other processes.
+            - `inference_dtype`: "bfloat16" rounds the operands of products and convolutions outside training.
     """
 
     def __init__(self, seed: int = 0, *, precision: Any = None, **options: Unpack[Options]) -> None:
@@ -90,6 +95,7 @@ class SameDiff(Saving, Tuning, Showing, Explaining):
             other._training_config = self._training_config and replace(self._training_config)
             other._trainer.set_state((state := self._trainer.snapshot()) and state.copy(copies))
             other._trainer.progress = (progress := self._trainer.progress) and progress.copy()
+        other._bucketed = self.buckets and Bucketed(other._runtime, self.buckets)
         other._functions = dict(self._functions)
         other._shared = {theirs: copies[ours] for theirs, ours in self._shared.items() if ours in copies}
         return other

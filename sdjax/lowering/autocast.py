@@ -1,4 +1,7 @@
-"""Mixed precision: products and convolutions take 16-bit operands, and all else stays in float32."""
+"""Mixed precision: products and convolutions take 16-bit operands, and all else stays in float32.
+
+XLA sums the products in float32, and rounds only each sum.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,8 +12,15 @@ from sdjax.ir.dtypes import FLOAT32, DType
 from sdjax.ops import Op
 from sdjax.ops.promotion import Weak
 
-# The families whose time goes into matrix products. A name that ends so is one of them.
-_FAMILIES = ("products", "convolutions", "attention")
+# The families whose time goes into matrix products, such ops of other families, and the exceptions within these.
+# Recurrences are left out, since they would carry the rounding from step to step.
+_FAMILIES = {"products", "convolutions", "convolutions_nd", "attention", "experts"}
+_OTHERS = {"attention_with_scores"}
+_NO_PRODUCTS = {"col2im_nd", "cross", "rotary_embedding", "streaming_conv1d"}
+
+
+def _multiplies(op: Op) -> bool:
+    return op.name in _OTHERS or (op.rule.__module__.rpartition(".")[2] in _FAMILIES and op.name not in _NO_PRODUCTS)
 
 
 def autocast(
@@ -22,7 +32,7 @@ def autocast(
         for position, name in enumerate(params)
         if (marker := op.params[name].operand) and marker.shared and not isinstance(operands[position], Weak)
     ]
-    if not op.rule.__module__.endswith(_FAMILIES) or any(operands[p].dtype != FLOAT32 for p in shared):
+    if not _multiplies(op) or any(operands[p].dtype != FLOAT32 for p in shared):
         return run(operands)
     narrowed = [jnp.asarray(x).astype(dtype) if position in shared else x for position, x in enumerate(operands)]
     return [result.astype(FLOAT32) if shared and result.dtype == dtype else result for result in run(narrowed)]

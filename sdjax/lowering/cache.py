@@ -3,12 +3,15 @@
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from sdjax.ir.errors import RecompileWarning, listing
 from sdjax.ir.graph import Value
 from sdjax.ir.origin import caller
+from sdjax.lowering.compiling import caching, current_disk, within
 from sdjax.lowering.plan import TAPE, Plan
 from sdjax.lowering.tape import fingerprint, signature
 
@@ -17,6 +20,13 @@ _Signature = tuple[Hashable, ...]
 
 CAPACITY = 64
 WARN_AFTER = 16
+
+_planned = ContextVar("planned", default=False)
+
+
+def planned() -> AbstractContextManager[None]:
+    """What the block compiles was asked for, so it does not count toward a `RecompileWarning`."""
+    return within(_planned, True)
 
 
 def signature_of(plan: Plan, feeds: Mapping[Value, Any], fixed: Mapping[Value, Any]) -> _Signature:
@@ -33,13 +43,15 @@ class BoundedCache:
 
     def __init__(self, capacity: int = CAPACITY) -> None:
         self.capacity = capacity
+        self.disk = current_disk()  # for the programs among its entries; a store that another makes inherits it
         self.entries: OrderedDict[Hashable, Any] = OrderedDict()
 
     def get(self, key: Hashable, make: Callable[[], _T]) -> _T:
         if (entry := self.entries.get(key)) is not None:
             self.entries.move_to_end(key)
             return entry
-        self.entries[key] = entry = make()
+        with caching(self.disk):
+            self.entries[key] = entry = make()
         while len(self.entries) > self.capacity:
             self.entries.popitem(last=False)
         return entry
@@ -74,18 +86,31 @@ class Executables(BoundedCache):
 
     def _count(self, plan: Plan, purpose: Hashable, found: _Signature) -> None:
         seen = self._history.setdefault(plan, {}).setdefault(purpose, [])
-        if len(seen) == WARN_AFTER:
+        if len(seen) == WARN_AFTER or _planned.get():
             return
         seen.append(found)
         if len(seen) == WARN_AFTER:
             columns = zip((*plan.feeds, *plan.fixed, TAPE), zip(*seen, strict=True), strict=True)
-            changing = {value.name: None for value, column in columns if len(set(column)) > 1}
+            changing = {value: column for value, column in columns if len(set(column)) > 1}
             if changing:
-                file, line = caller()
+                (file, line), names = caller(), listing(value.name for value in changing)
+                axes = _example({value: changing[value] for value in plan.feeds if value in changing})
                 warnings.warn_explicit(
-                    f"this graph has been compiled {WARN_AFTER} times because {listing(changing)} kept changing. "
-                    "Each new shape compiles again; padding the feeds to a few sizes avoids that.",
+                    f"this graph has been compiled {WARN_AFTER} times because {names} kept changing. "
+                    "Each new shape compiles again. For sd.output, sd.buckets pads the feeds to a few sizes, as in "
+                    f"sd.buckets = {axes}; for training, pad the batches.",
                     RecompileWarning,
                     file,
                     line,
                 )
+
+
+def _example(changing: Mapping[Value, tuple[Any, ...]]) -> list[Any]:
+    """The axes whose sizes differ among some signatures, as `buckets` takes them."""
+    found: dict[Any, None] = {}
+    for value, shapes in changing.items():
+        for axis, sizes in enumerate(zip(*shapes, strict=False)):
+            name = value.axis_names[axis] if axis < len(value.axis_names) else None
+            if all(type(size) is int for size in sizes) and len(set(sizes)) > 1 and "+" not in (name or ""):
+                found[name or (value.name, axis)] = None
+    return list(found)[:4] or [("x", 0)]

@@ -1,10 +1,12 @@
 """The options that say where and how exactly a graph runs."""
 
+from contextlib import suppress
 from typing import Any
 
 import jax
 
-from sdjax.ir.errors import ArgumentError, listing
+from sdjax.ir.dtypes import BFLOAT16, FLOAT32, DType, as_dtype
+from sdjax.ir.errors import ArgumentError, SdjaxError, listing
 
 _PRECISIONS = ("default", "high", "highest")
 
@@ -23,6 +25,16 @@ def read_optimize(optimize: object) -> bool | str:
     if isinstance(optimize, str) and optimize.lower() == "exact":
         return "exact"
     raise ArgumentError(f'optimize must be True, False or "exact", not {optimize!r}.')
+
+
+def read_inference_dtype(dtype: object) -> DType | None:
+    """The dtype that products are narrowed to, or None for the graph's own."""
+    with suppress(SdjaxError):
+        if dtype is None or (found := as_dtype(dtype)) == FLOAT32:
+            return None
+        if found == BFLOAT16:
+            return found
+    raise ArgumentError(f'inference_dtype must be "bfloat16" or None, not {dtype!r}.')
 
 
 def read_device(device: object) -> Any:

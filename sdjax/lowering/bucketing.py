@@ -1,0 +1,297 @@
+"""Running a graph on padded feeds, and cutting its results back to what an exact run gives."""
+
+import warnings
+from collections.abc import Hashable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import jax
+import numpy as np
+
+from sdjax.ir.dtypes import HostArray
+from sdjax.ir.errors import GraphError, OutOfRangeError, RecompileWarning, SdjaxError, listing
+from sdjax.ir.graph import Value
+from sdjax.ir.origin import caller
+from sdjax.lowering.axes import Axes, Buckets, Fit, Shape
+from sdjax.lowering.cache import BoundedCache, planned
+from sdjax.lowering.decoders import Outputs, switches, with_branches_taken, with_true_positions
+from sdjax.lowering.feeds import prepare_feeds
+from sdjax.lowering.guard import Feeds, first_difference
+from sdjax.lowering.options import default_device
+from sdjax.lowering.plan import Plan, all_steps
+from sdjax.lowering.probing import assignable, blank, decided_by_data, probe, undone
+from sdjax.lowering.runtime import Runtime
+from sdjax.lowering.tape import fingerprint, signature
+
+_Growth = frozenset[tuple[int, int]]  # the results and their axes that grow one for one with a padded axis
+
+
+class _Unfit(SdjaxError):
+    """The feeds of this call cannot be padded."""
+
+
+@dataclass
+class _Bucket:
+    """What is known of one compiled program."""
+
+    growth: dict[str, _Growth | None] = field(default_factory=dict)  # None where it is not that simple
+    obstacle: str | None = None
+
+
+@dataclass
+class _Route:
+    """One way to some outputs: with the branches that flags choose, and in or out of training."""
+
+    outputs: Outputs
+    training: bool
+    obstacle: str | None = None  # why it must not be padded
+    strided: bool = False
+    gaps: dict[str, Value] = field(default_factory=dict)  # inputs that take the padding of an axis
+    seen: set[Shape] = field(default_factory=set)
+    buckets: BoundedCache = field(default_factory=lambda: BoundedCache(1024))
+    verdicts: dict[Hashable, str | None] = field(default_factory=dict)  # of comparisons: an error, or None
+
+
+class _Known(NamedTuple):
+    axes: Axes
+    switches: list[Any]
+    flags: list[Value]
+    routes: dict[Hashable, _Route]
+
+
+class Bucketed:
+    """Runs one graph with its `Buckets`."""
+
+    def __init__(self, runtime: Runtime, buckets: Buckets) -> None:
+        self.runtime, self.buckets = runtime, buckets
+        self._known: WeakKeyDictionary[Plan, _Known] = WeakKeyDictionary()
+        self._warned: set[str] = set()
+        self._weights: Hashable = None
+        self._changes = 0
+
+    def output(self, outputs: Outputs, fed: Feeds, training: bool, weights: Hashable) -> list[HostArray]:
+        """As `Runtime.output`.
+
+        Args:
+            weights: Differs from that of the last call if the weights do.
+        """
+        runtime, plan = self.runtime, self.runtime.plan(outputs, fed)
+        feeds = {**fed, **prepare_feeds(plan.placeholders, fed)}
+        if any(isinstance(array, jax.core.Tracer) for array in feeds.values()):
+            return runtime.output(outputs, fed, training)  # which explains the error
+        with runtime.lock:
+            axes, route = self._route(plan, feeds, training)
+            self._note(weights)
+        if (obstacle := route.obstacle) is None:
+            try:
+                return self._run(axes, route, outputs, feeds)
+            except _Unfit as error:
+                obstacle = str(error)
+        results = runtime.output(outputs, feeds, training)  # if the feeds are at fault, this names their true shapes
+        if (kind := obstacle.partition(":")[0]) not in self._warned:
+            self._warned.add(kind)
+            text = f"this call ran without buckets, so each new shape of its kind compiles again, because {obstacle}"
+            warnings.warn_explicit(text.rstrip(".") + ".", RecompileWarning, *caller())
+        return results
+
+    def pads(self, plan: Plan, feeds: Feeds, training: bool) -> bool:
+        """Whether nothing about the graph itself keeps these feeds from being padded."""
+        with self.runtime.lock:
+            return self._route(plan, feeds, training)[1].obstacle is None
+
+    def _note(self, weights: Hashable) -> None:
+        """Weights that start as zeros pass any comparison, so compare again after 1, 2, 4, ... changes to them."""
+        if weights != self._weights:
+            self._weights, self._changes = weights, self._changes + (self._weights is not None)
+            if self._changes.bit_count() == 1:
+                for route in (route for known in self._known.values() for route in known.routes.values()):
+                    route.verdicts = {case: error for case, error in route.verdicts.items() if error}
+
+    def _route(self, plan: Plan, feeds: Feeds, training: bool) -> tuple[Axes, _Route]:
+        runtime = self.runtime
+        if (known := self._known.get(plan)) is None:
+            known = self._known[plan] = _Known(Axes(runtime.graph, self.buckets), *switches(runtime, plan), {})
+        key = (training, *(bool(feeds[flag].all()) for flag in known.flags))
+        if key not in known.routes:
+            with undone(runtime, plan), planned():
+                outputs = with_branches_taken(runtime, plan.outputs, known.switches, {v: feeds[v] for v in known.flags})
+                known.routes[key] = self._new_route(known.axes, outputs, feeds, training)
+        return known.axes, known.routes[key]
+
+    def _new_route(self, axes: Axes, outputs: Outputs, feeds: Feeds, training: bool) -> _Route:
+        runtime, plan = self.runtime, self.runtime.plan(outputs, feeds)
+        route = _Route(outputs, training, decided_by_data(runtime, plan, feeds, training))
+        if route.obstacle is None and (plan.random or assignable(plan)):
+            found = probe(runtime, plan, feeds, training)
+            if found.assigns or found.draws:
+                route.obstacle = "it assigns to stored tensors" if found.assigns else "it draws random numbers"
+        attributes = (item for step in all_steps(plan.steps) for item in step.node.attrs.items())
+        route.strided = any("stride" in name and np.any(np.asarray(x or 1) != 1) for name, x in attributes)
+        shapes = _shapes(plan, feeds)
+        fit = None if route.obstacle else axes.fit(shapes)
+        for name, size in zip(fit.gaps, fit.sizes, strict=True) if fit else ():
+            if fit and name in axes.left:
+                length = size - fit.gaps[name]
+
+                def feeds_at(wanted: int, name: str = name, length: int = length) -> Feeds:
+                    return _resized(axes, plan, feeds, {name: wanted - length}) | _gap_feeds(route, {})
+
+                route.outputs, gap = with_true_positions(runtime, route.outputs, feeds_at)
+                route.gaps |= {name: gap} if gap else {}
+        return route
+
+    def _run(self, axes: Axes, route: _Route, outputs: Outputs, feeds: Feeds) -> list[HostArray]:
+        runtime, plan = self.runtime, self.runtime.plan(route.outputs, feeds)
+        if (fit := axes.fit(_shapes(plan, feeds))) is None:
+            raise _Unfit("its feeds have different sizes for an axis of one name")
+        padded = _padded(axes, route, plan, feeds, fit)
+        if not (names := [name for name, gap in fit.gaps.items() if gap]):
+            return self._execute(route, padded, fit)
+        key = (*(signature(padded[v]) for v in plan.placeholders), *(fingerprint(padded[v]) for v in plan.fixed))
+        with runtime.lock:
+            bucket = route.buckets.get(key, _Bucket)
+        if bucket.obstacle:
+            raise _Unfit(bucket.obstacle)
+        try:
+            results = self._execute(route, padded, fit)
+        except SdjaxError as error:
+            obstacle = f"its padded feeds fail: {error}"
+            bucket.obstacle = None if isinstance(error, OutOfRangeError) else obstacle  # other feeds may be in range
+            raise _Unfit(obstacle) from error
+        if not all(isinstance(result, np.ndarray) for result in results):
+            route.obstacle = "some of its results are not arrays"
+            raise _Unfit(route.obstacle)
+        for name in names:
+            if name not in bucket.growth:
+                bucket.growth[name] = self._growth(axes, route, plan, padded, results, name, fit.widest[name])
+        growth = {name: bucket.growth[name] for name in names}
+        windows = self._windows(axes, route, plan, feeds, results, fit, growth)
+        # Where a stride is involved, an odd and an even size can differ. Other sizes are trusted less, too.
+        cases = [
+            (name, each, fit.gaps[name] % 2 if route.strided or each is None else 0, key if each is None else None)
+            for name, each in growth.items()
+        ]
+        if any(route.verdicts.get(case, "") is not None for case in cases):
+            self._compare(axes, route, plan, outputs, feeds, fit, windows, cases)
+        return _cut(results, windows)
+
+    def _execute(self, route: _Route, padded: Feeds, fit: Fit) -> list[HostArray]:
+        with nullcontext() if fit.sizes in route.seen else planned():
+            route.seen.add(fit.sizes)
+            return self.runtime.output(route.outputs, padded, route.training)
+
+    def _growth(
+        self, axes: Axes, route: _Route, plan: Plan, padded: Feeds, results: list[HostArray], name: str, widest: int
+    ) -> _Growth | None:
+        """Trace the smallest size of a bucket. What grows one for one from there to the largest does so between."""
+        try:
+            smallest = probe(self.runtime, plan, _resized(axes, plan, padded, {name: -widest}), route.training).results
+        except SdjaxError:
+            return None
+        if [x.ndim for x in smallest] != [x.ndim for x in results]:
+            return None
+        changes = {
+            (position, axis): large.shape[axis] - size
+            for position, (small, large) in enumerate(zip(smallest, results, strict=True))
+            for axis, size in enumerate(small.shape)
+            if size != large.shape[axis]
+        }
+        return frozenset(changes) if set(changes.values()) <= {widest} else None
+
+    def _windows(
+        self,
+        axes: Axes,
+        route: _Route,
+        plan: Plan,
+        feeds: Feeds,
+        results: list[HostArray],
+        fit: Fit,
+        growth: Mapping[str, _Growth | None],
+    ) -> list[tuple[slice, ...]]:
+        """The part of each padded result that an exact run gives."""
+        if None not in growth.values():
+
+            def window(position: int, axis: int, size: int) -> slice:
+                before, after = axes.split((n for n, each in growth.items() if (position, axis) in each), fit.gaps)
+                return slice(before, size - after)
+
+            return [tuple(window(n, *each) for each in enumerate(x.shape)) for n, x in enumerate(results)]
+        try:
+            exact = probe(self.runtime, plan, {**feeds, **_gap_feeds(route, {})}, route.training).results
+        except SdjaxError as error:
+            raise _Unfit(f"its shapes cannot be worked out: {error}") from error
+        windows, at_end = [], all(name in axes.left for name in growth)
+        for small, large in zip(exact, results, strict=True):
+            sizes = list(zip(small.shape, large.shape, strict=False))
+            if small.ndim != large.ndim or any(size > room for size, room in sizes):
+                raise _Unfit("its padded results do not contain the exact ones")
+            windows.append(tuple(slice(room - size, room) if at_end else slice(0, size) for size, room in sizes))
+        return windows
+
+    def _compare(
+        self,
+        axes: Axes,
+        route: _Route,
+        plan: Plan,
+        outputs: Outputs,
+        feeds: Feeds,
+        fit: Fit,
+        windows: list[tuple[slice, ...]],
+        cases: list[Any],
+    ) -> None:
+        """Raise unless padding leaves the results as they are. A failure is final, since it may not show each time."""
+        runtime, training = self.runtime, route.training
+        with undone(runtime, plan), planned():
+            if (verdict := next(filter(None, map(route.verdicts.get, cases)), None)) is None:
+                cases = [case for case in cases if case not in route.verdicts]
+                on_cpu = (runtime.device or default_device()).platform == "cpu"
+                difference = first_difference(
+                    lambda trial: runtime.output(route.outputs, {**trial, **_gap_feeds(route, {})}, training),
+                    lambda trial: _cut(self._execute(route, _padded(axes, route, plan, trial, fit), fit), windows),
+                    feeds,
+                    [value for value in _shapes(plan, feeds) if axes.margins(value, fit.gaps)],
+                    self.buckets.tolerance,
+                    narrow=runtime.mode(training).autocast is not None
+                    or not (on_cpu or runtime.precision == "highest"),
+                )
+                verdict = difference and (
+                    f"padding {listing(name for name, gap in fit.gaps.items() if gap)} changes "
+                    f"{outputs[difference[0]].name!r} by up to {difference[1]:.3g}, so these buckets would give wrong "
+                    "results. The graph mixes elements along that axis with no mask, as a mean, batch statistics or "
+                    "a convolution's edge do. Take the axis out of sd.buckets, ask for a tensor from before the "
+                    "mixing, or see left=, fill= and tolerance= of sdjax.Buckets."
+                )
+                route.verdicts.update(dict.fromkeys(cases, verdict))
+        if verdict:
+            raise GraphError(verdict)
+
+
+def _shapes(plan: Plan, feeds: Feeds) -> dict[Value, Shape]:
+    return {value: feeds[value].shape for value in plan.placeholders if hasattr(feeds.get(value), "__array__")}
+
+
+def _gap_feeds(route: _Route, gaps: Mapping[str, int]) -> dict[Value, Any]:
+    return {value: np.array(gaps.get(name, 0), np.int64) for name, value in route.gaps.items()}
+
+
+def _padded(axes: Axes, route: _Route, plan: Plan, feeds: Feeds, fit: Fit) -> dict[Value, Any]:
+    padded = {value: axes.pad(value, feeds[value], fit.gaps) for value in plan.placeholders if value in feeds}
+    return {**feeds, **padded, **_gap_feeds(route, fit.gaps)}
+
+
+def _resized(axes: Axes, plan: Plan, feeds: Feeds, gaps: Mapping[str, int]) -> dict[Value, Any]:
+    """`feeds`, with blank arrays for those whose shapes `gaps` change."""
+    shapes = {v: axes.grown(v, shape, gaps) for v, shape in _shapes(plan, feeds).items() if axes.margins(v, gaps)}
+    if any(size < 0 for shape in shapes.values() for size in shape):
+        raise _Unfit("an axis is shorter than one that it is said to contain")
+    return {**feeds, **{value: blank(shape, feeds[value].dtype) for value, shape in shapes.items()}}
+
+
+def _cut(results: list[HostArray], windows: list[tuple[slice, ...]]) -> list[HostArray]:
+    """A cache is left as a view, since it is large and only fed back. Other results are made contiguous."""
+    parts = [result[(*window, ...)] for result, window in zip(results, windows, strict=True)]
+    return [
+        x if any(each.start for each in w) else np.asarray(x, order="C") for x, w in zip(parts, windows, strict=True)
+    ]
