@@ -49,10 +49,7 @@ ShapeLike: TypeAlias = int | Iterable[int | None]
 
 _PAIRWISE = {"reduce_max": "maximum", "reduce_min": "minimum"}  # Java's max(x, y) and min(x, y)
 _NAMED_OPS = methods_of("op")
-_NO_OPS = {
-    "savev2": "No op touches a file: use sd.save(path) and sdjax.load(path).",
-    "restorev2": "No op touches a file: use sd.save(path) and sdjax.load(path).",
-}
+_FILE_OPS = ("savev2", "restorev2")
 
 
 class Tensors(SDBaseOps):
@@ -135,7 +132,8 @@ class Tensors(SDBaseOps):
     def op(self, op_name: str, /, *inputs: Any, name: Any = None, **attributes: Any) -> Any:
         """Add an op by its name in Java, such as "reduce_sum" or "randomuniform". The op reference lists them."""
         if (op := _NAMED_OPS.get(op_name) or CUSTOM.get(op_name)) is None:
-            if (advice := _NO_OPS.get(str(op_name).lower())) is not None:
+            if str(op_name).lower() in _FILE_OPS:
+                advice = "No op touches a file: use sd.save(path) and sdjax.load(path)."
                 raise UnsupportedError(f"{op_name} is not an op in sdjax. {advice}")
             if str(op_name).endswith(("_bp", "derivative")):
                 raise UnsupportedError(f"{op_name} is a backward op. Use sd.grad or sd.calculate_gradients.")

@@ -18,8 +18,8 @@ from sdjax.ir.dtypes import HostArray
 from sdjax.ir.errors import ArgumentError, FeedError, ShapeError, count
 from sdjax.ir.graph import Value, VariableType
 from sdjax.listeners.evaluating import fill, read_evaluations, record_of
+from sdjax.listeners.history import History
 from sdjax.listeners.protocol import At, Operation
-from sdjax.listeners.records import History
 from sdjax.train.audience import read_listeners
 from sdjax.train.batches import Batch, Roles, read_batch
 from sdjax.train.hyperparameters import flag

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from sdjax.api.onnx_loading import import_onnx
 from sdjax.api.samediff import SameDiff
 from sdjax.importers.source import ModelSource, read_source
 from sdjax.ir.dtypes import HostArray, as_array, convert, kind_of
-from sdjax.ir.errors import ArgumentError, ModelFileError, UnsupportedError, printable
+from sdjax.ir.errors import ModelFileError, UnsupportedError, at_least_zero, printable
 from sdjax.ir.graph import Value, ancestors
 
 _TOLERANCES = {2: (1e-2, 1e-2), 4: (1e-3, 1e-4), 8: (1e-6, 1e-8)}  # rtol and atol, by the bytes of a float
@@ -109,8 +108,8 @@ def verify(
         options: As for `import_onnx`.
     """
     for name, bound in (("rtol", rtol), ("atol", atol)):
-        if bound is not None and not (isinstance(bound, numbers.Real) and bound >= 0):
-            raise ArgumentError(f"{name} must be a number of 0 or more, not {bound!r}.")
+        if bound is not None:
+            at_least_zero(bound, name)
     runtime = _onnxruntime()
     source = path if hasattr(path, "SerializeToString") else read_source(path)
     sd = import_onnx(source, **options)

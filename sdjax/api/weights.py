@@ -4,8 +4,8 @@ import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+from sdjax.api.summary import columns
 from sdjax.ir.dtypes import DType
-from sdjax.ir.errors import printable
 from sdjax.ir.graph import Graph, Value, VariableType
 from sdjax.ir.origin import ForeignNode
 from sdjax.passes.adapters import adapters_of
@@ -39,15 +39,15 @@ class WeightList(list[Weight]):
     """A list that prints as a table."""
 
     def __repr__(self) -> str:
-        rows = [("name", "shape", "dtype", "trainable", "role", "used by")]
+        rows: list[tuple[str, ...]] = [("name", "shape", "dtype", "trainable", "role", "used by")]
         for each in self:
             more = f" and {len(each.paths) - 1} more" if len(each.paths) > 1 else ""
             cells = each.name, each.shape, each.dtype, "yes" if each.trainable else "no", each.role
-            rows.append((*(printable(str(cell)) for cell in cells), printable("".join(each.paths[:1])) + more))  # type: ignore[arg-type]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+            rows.append((*map(str, cells), "".join(each.paths[:1]) + more))
         trained, total = sum(each.size for each in self if each.trainable), sum(each.size for each in self)
-        return "\n".join([*lines, f"{len(self)} tensors with {total:,} numbers, of which {trained:,} are trainable"])
+        return "\n".join(
+            [*columns(rows), f"{len(self)} tensors with {total:,} numbers, of which {trained:,} are trainable"]
+        )
 
 
 def roles_of(graph: Graph, values: Collection[Value]) -> dict[Value, str]:

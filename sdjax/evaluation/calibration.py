@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sdjax.evaluation.base import State, Tally, ratio
-from sdjax.evaluation.rows import Rows, bin_counts, classes_of, probabilities_of
+from sdjax.evaluation.rows import Rows, bin_counts, class_probabilities, classes_of
+from sdjax.evaluation.tally import State, Tally, ratio
 from sdjax.ir.dtypes import HostArray
 from sdjax.ir.errors import count
 
@@ -91,8 +91,7 @@ class EvaluationCalibration(Tally):
         return state | {"residuals": histograms, "probabilities": histograms}
 
     def _summary(self, rows: Rows, width: int) -> State:
-        p = probabilities_of(rows)
-        p = p if p.shape[1] > 1 else np.hstack([1 - p, p])
+        p = class_probabilities(rows)
         true = classes_of(rows, width)[:, None] == np.arange(width)
 
         def binned(values: HostArray, bins: int, *weights: Any) -> HostArray:

@@ -7,9 +7,18 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from sdjax.evaluation.base import Metric, State, Tally, checked_names, finite_numbers, mean_of_defined, ratio, table
+from sdjax.evaluation.base import Metric, table
 from sdjax.evaluation.plots import plot_confusion
-from sdjax.evaluation.rows import Rows, classes_of, probabilities_of, scores_of, truths_of, whole_classes
+from sdjax.evaluation.rows import (
+    Rows,
+    class_probabilities,
+    classes_of,
+    probabilities_of,
+    scores_of,
+    truths_of,
+    whole_classes,
+)
+from sdjax.evaluation.tally import State, Tally, checked_names, finite_numbers, mean_of_defined, ratio
 from sdjax.ir.dtypes import HostArray
 from sdjax.ir.enums import Choice
 from sdjax.ir.errors import ArgumentError, ShapeError, count
@@ -298,8 +307,7 @@ class Evaluation(_Decisions):
         if self.cost_array is not None:
             if len(self.cost_array) != width:
                 raise ShapeError(f"cost_array has {len(self.cost_array)} entries for {width} classes.")
-            p = probabilities_of(rows)
-            return ((p if columns > 1 else np.hstack([1 - p, p])) * np.array(self.cost_array)).argmax(axis=1)
+            return (class_probabilities(rows) * np.array(self.cost_array)).argmax(axis=1)
         if columns == 1:
             above = probabilities_of(rows, hint) > 0.5 if threshold is None else scores_of(rows) > threshold
             return above[:, 0].astype(np.int64)

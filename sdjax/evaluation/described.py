@@ -5,12 +5,12 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from sdjax.evaluation.base import Tally
 from sdjax.evaluation.calibration import EvaluationCalibration
 from sdjax.evaluation.classification import Evaluation, EvaluationBinary
 from sdjax.evaluation.record import EvaluationRecord
 from sdjax.evaluation.regression import RegressionEvaluation
 from sdjax.evaluation.roc import ROC, ROCBinary, ROCMultiClass
+from sdjax.evaluation.tally import Tally
 from sdjax.ir.errors import ArgumentError, SdjaxError, did_you_mean
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ _TYPES: dict[str, Any] = {
 
 def from_dict(description: Mapping[str, Any]) -> Any:
     """The evaluation or the record whose `to_dict()` this is."""
-    name = _type_name(description)
+    name = type_name(description)
     try:
         if name != "EvaluationRecord":
             return _evaluation(description)
@@ -55,7 +55,7 @@ def from_json(text: str | bytes, wanted: type[T]) -> T:
     return result
 
 
-def _type_name(description: Any) -> str:
+def type_name(description: Any) -> str:
     name = description.get("type") if isinstance(description, Mapping) else None
     if not isinstance(name, str):
         raise ArgumentError(f"a description is a dict with a 'type', not {reprlib.repr(description)}.")
@@ -63,7 +63,7 @@ def _type_name(description: Any) -> str:
 
 
 def _evaluation(description: Mapping[str, Any]) -> Tally:
-    name = _type_name(description)
+    name = type_name(description)
     if name not in _TYPES:
         raise ArgumentError(f"{name!r} is no evaluation that can be stored.{did_you_mean(name, _TYPES)}")
     evaluation = _TYPES[name](**{key: value for key, value in description.items() if key not in ("type", "state")})

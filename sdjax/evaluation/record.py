@@ -1,15 +1,14 @@
 """The evaluations of several variables, kept together."""
 
-import json
 import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
-from sdjax.evaluation.base import BaseEvaluation, find_metric
+from sdjax.evaluation.base import BaseEvaluation, Storable, find_metric
 from sdjax.ir.errors import ArgumentError, OutOfRangeError, UnknownNameError, listing, printable
 
 
-class EvaluationRecord(Mapping[str, list[BaseEvaluation]]):
+class EvaluationRecord(Mapping[str, list[BaseEvaluation]], Storable):
     """A mapping from a variable's name to the list of its evaluations. A variable serves as its name.
 
     Args:
@@ -93,15 +92,6 @@ class EvaluationRecord(Mapping[str, list[BaseEvaluation]]):
     def to_dict(self) -> dict[str, Any]:
         evaluations = {name: [item.to_dict() for item in items] for name, items in self.items()}
         return {"type": "EvaluationRecord", "evaluations": evaluations}
-
-    def to_json(self) -> str:
-        return json.dumps(self.to_dict(), allow_nan=False)
-
-    @classmethod
-    def from_json(cls, text: str | bytes) -> Self:
-        from sdjax.evaluation.described import from_json  # which imports this module
-
-        return from_json(text, cls)
 
     def __repr__(self) -> str:
         return f"EvaluationRecord({self._lists!r})"

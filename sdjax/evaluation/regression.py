@@ -6,8 +6,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from sdjax.evaluation.base import Metric, State, Tally, checked_names, ratio
+from sdjax.evaluation.base import Metric
 from sdjax.evaluation.rows import Rows
+from sdjax.evaluation.tally import State, Tally, checked_names, ratio
 from sdjax.ir.dtypes import HostArray
 
 

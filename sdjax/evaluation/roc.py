@@ -6,9 +6,10 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from sdjax.evaluation.base import Metric, State, Tally, checked_names, mean_of_defined, ratio
+from sdjax.evaluation.base import Metric
 from sdjax.evaluation.plots import plot_roc
 from sdjax.evaluation.rows import Rows, bin_counts, classes_of, probabilities_of, scores_of, truths_of
+from sdjax.evaluation.tally import State, Tally, checked_names, mean_of_defined, ratio
 from sdjax.ir.dtypes import HostArray
 from sdjax.ir.errors import ShapeError, count
 

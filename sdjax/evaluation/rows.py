@@ -142,6 +142,12 @@ def probabilities_of(rows: Rows, hint: str = "") -> HostArray:
     return np.clip(scores, 0, 1)
 
 
+def class_probabilities(rows: Rows) -> HostArray:
+    """With a column for each class: a single one is the probability of class 1 of two."""
+    p = probabilities_of(rows)
+    return p if p.shape[1] > 1 else np.hstack([1 - p, p])
+
+
 def bin_counts(values: HostArray, edges: HostArray, counted: Any) -> HostArray:
     """(columns, edges): how many `counted` values of each column have reached an edge, and not the next."""
     columns = values.shape[1]

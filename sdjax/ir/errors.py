@@ -101,3 +101,10 @@ def count(value: Any, name: str, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ArgumentError(f"{name} must be a whole number of at least {least}, not {reprlib.repr(value)}.")
     return int(value)
+
+
+def at_least_zero(value: Any, name: str) -> float:
+    """`value` as a float, checked not to be negative or NaN."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) >= 0:
+        raise ArgumentError(f"{name} must be a number of 0 or more, not {value!r}.")
+    return float(value)

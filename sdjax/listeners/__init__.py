@@ -10,6 +10,7 @@ from sdjax.listeners.debugging import (
 )
 from sdjax.listeners.early_stopping import EarlyStoppingListener
 from sdjax.listeners.evaluating import BaseEvaluationListener, HistoryListener, ListenerEvaluations
+from sdjax.listeners.history import History
 from sdjax.listeners.log_writer import FileMode, LogFileWriter
 from sdjax.listeners.profiling import OpBenchmarkListener, OpBenchmarkMode, OpTimes, ProfileAnalyzer, ProfilingListener
 from sdjax.listeners.progress import ProgressBarListener
@@ -22,7 +23,7 @@ from sdjax.listeners.protocol import (
     OpContext,
     Operation,
 )
-from sdjax.listeners.records import History, Loss, LossCurve
+from sdjax.listeners.records import Loss, LossCurve
 from sdjax.listeners.score import ScoreListener
 from sdjax.listeners.ui import HistogramType, UIListener, UpdateRatio
 

@@ -14,10 +14,10 @@ from urllib.parse import quote, unquote
 import numpy as np
 
 from sdjax.ir.dtypes import HostArray, kind_of
-from sdjax.ir.errors import ArgumentError, SaveError, printable
+from sdjax.ir.errors import ArgumentError, SaveError, at_least_zero, printable
 from sdjax.listeners.files import local_path, writing
 from sdjax.listeners.protocol import At, Batch, Model, OpContext
-from sdjax.listeners.watching import OpWatcher, at_least_zero
+from sdjax.listeners.watching import OpWatcher
 
 if TYPE_CHECKING:
     from sdjax.passes.matching import SameDiffOp

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sdjax.evaluation import EvaluationRecord
-from sdjax.ir.errors import ArgumentError, GraphError, count
+from sdjax.ir.errors import ArgumentError, GraphError, at_least_zero, count
 from sdjax.listeners.evaluating import BaseEvaluationListener, ListenerEvaluations
 from sdjax.listeners.protocol import At, Batch, ListenerResponse, Model, Operation
 from sdjax.listeners.records import Loss, LossCurve, Tally
@@ -54,9 +54,8 @@ class EarlyStoppingListener(BaseEvaluationListener):
             mode = "min" if evaluation is None or self._wanted.validation[0].evaluation.minimizes(monitor) else "max"
         if mode not in ("min", "max"):
             raise ArgumentError(f'mode must be "min" or "max", not {mode!r}.')
-        if not (isinstance(min_delta, int | float) and min_delta >= 0):
-            raise ArgumentError(f"min_delta must be a number of 0 or more, not {min_delta!r}.")
-        self.patience, self.min_delta, self.mode = count(patience, "patience", least=0), min_delta, mode
+        self.min_delta = at_least_zero(min_delta, "min_delta")
+        self.patience, self.mode = count(patience, "patience", least=0), mode
         self.restore_best_weights = restore_best_weights
         self.fit_planned(None, 0, None)
 

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from sdjax.evaluation import EvaluationRecord
 from sdjax.ir.dtypes import HostArray
 from sdjax.ir.errors import ArgumentError, FeedError, GraphError, listing
+from sdjax.listeners.history import History
 from sdjax.listeners.protocol import At, Batch, Listener, ListenerResponse, ListenerVariables, Model, Operation
-from sdjax.listeners.records import History, Loss, LossCurve, Tally, curve_of
+from sdjax.listeners.records import Loss, LossCurve, Tally, curve_of
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,10 @@ def fill(requested: Requested, sd: Model, batch: Any, predictions: HostArray) ->
             f"of (features, labels), or name one of the batch's {listing(batch)} in the key (variable, label)."
         )
     requested.evaluation.eval(found, predictions, mask)
+
+
+def fresh(requested: Sequence[Requested]) -> list[Requested]:
+    return [replace(each, evaluation=each.evaluation.new_instance()) for each in requested]
 
 
 def record_of(filled: Iterable[Requested]) -> EvaluationRecord:
@@ -122,11 +127,8 @@ class BaseEvaluationListener(Listener):
     def epoch_start(self, sd: Model, at: At) -> None:
         wanted = self.evaluations()
         self._filling = {
-            operation: [replace(each, evaluation=each.evaluation.new_instance()) for each in part]
-            for operation, part in (
-                (Operation.TRAINING, wanted.train),
-                (Operation.TRAINING_VALIDATION, wanted.validation),
-            )
+            Operation.TRAINING: fresh(wanted.train),
+            Operation.TRAINING_VALIDATION: fresh(wanted.validation),
         }
         self.epoch_start_evaluations(sd, at)
 

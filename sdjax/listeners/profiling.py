@@ -17,10 +17,10 @@ import numpy as np
 
 from sdjax.evaluation.base import table
 from sdjax.ir.enums import Choice
-from sdjax.ir.errors import ArgumentError, count, printable
+from sdjax.ir.errors import ArgumentError, at_least_zero, count, printable
 from sdjax.listeners.files import GrowingFile, local_path
 from sdjax.listeners.protocol import At, Batch, Model, OpContext
-from sdjax.listeners.watching import OpWatcher, at_least_zero
+from sdjax.listeners.watching import OpWatcher
 
 if TYPE_CHECKING:
     from sdjax.passes.matching import SameDiffOp

@@ -4,11 +4,10 @@ import time
 import warnings
 from typing import Any
 
-from sdjax.ir.errors import count
+from sdjax.ir.errors import at_least_zero, count
 from sdjax.listeners.processes import is_first_process
 from sdjax.listeners.protocol import At, Batch, Listener, Model, Operation
 from sdjax.listeners.records import Loss, LossCurve
-from sdjax.listeners.watching import at_least_zero
 
 
 class ProgressBarListener(Listener):

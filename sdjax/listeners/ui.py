@@ -14,14 +14,13 @@ import numpy as np
 
 from sdjax.ir.dtypes import HostArray, kind_of
 from sdjax.ir.enums import Choice
-from sdjax.ir.errors import ArgumentError, count
+from sdjax.ir.errors import ArgumentError, at_least_zero, count
 from sdjax.ir.graph import VariableType
 from sdjax.listeners import events
-from sdjax.listeners.evaluating import Requested, fill, read_evaluations
+from sdjax.listeners.evaluating import Requested, fill, fresh, read_evaluations
 from sdjax.listeners.log_writer import FileMode, LogFileWriter
 from sdjax.listeners.protocol import At, Batch, Listener, ListenerVariables, Model, Operation
 from sdjax.listeners.records import Loss, LossCurve, Tally
-from sdjax.listeners.watching import at_least_zero
 
 _LEAST_RATIO = 1e-10
 _MOST_PENDING = 1000  # steps, each of which holds a buffer on the device
@@ -120,7 +119,7 @@ class UIListener(Listener):
 
     def epoch_start(self, sd: Model, at: At) -> None:
         train, validation = self._evaluations(sd)
-        self._recent, self._epoch, self._validation = _fresh(train), _fresh(train), _fresh(validation)
+        self._recent, self._epoch, self._validation = fresh(train), fresh(train), fresh(validation)
         self._tally = Tally()
         self._batches, self._flushed = 0, time.time()
 
@@ -197,7 +196,7 @@ class UIListener(Listener):
     def _gather(self) -> None:
         for whole, recent in zip(self._epoch, self._recent, strict=True):
             whole.evaluation.merge(recent.evaluation)
-        self._recent = _fresh(self._recent)
+        self._recent = fresh(self._recent)
 
     def _flush(self) -> None:
         pending, self._pending, records = self._pending, [], []
@@ -208,10 +207,6 @@ class UIListener(Listener):
         if records:
             self.writer._write(b"".join(records))
         self._flushed = time.time()
-
-
-def _fresh(requested: Sequence[Requested]) -> list[Requested]:
-    return [replace(each, evaluation=each.evaluation.new_instance()) for each in requested]
 
 
 def _losses(loss: Loss) -> dict[str, float]:

@@ -1,9 +1,8 @@
 """What the listeners that watch single ops share: which operations and batches they watch."""
 
-import numbers
 from typing import Any
 
-from sdjax.ir.errors import ArgumentError, count
+from sdjax.ir.errors import count
 from sdjax.listeners.protocol import At, Listener, Model, Operation
 
 
@@ -22,9 +21,3 @@ class OpWatcher(Listener):
     def wants_arrays(self, sd: Model, at: At) -> bool:
         self._batches += 1
         return self._most is None or self._batches <= self._most
-
-
-def at_least_zero(value: Any, name: str) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) >= 0:
-        raise ArgumentError(f"{name} must be a number that is not negative, not {value!r}.")
-    return float(value)

@@ -1,10 +1,10 @@
 """An updater, a schedule or a regulariser from its description. No name in one leads beyond this table."""
 
 import inspect
-import reprlib
 from collections.abc import Mapping
 from typing import Any
 
+from sdjax.evaluation.described import type_name
 from sdjax.ir.errors import ArgumentError, did_you_mean
 from sdjax.train import regularization, schedules, updaters
 
@@ -46,10 +46,7 @@ def from_dict(description: Mapping[str, Any]) -> Any:
 
 
 def _built(description: Any, depth: int) -> Any:
-    name = description.get("type") if isinstance(description, Mapping) else None
-    if not isinstance(name, str):
-        raise ArgumentError(f"a description is a dict with a 'type', not {reprlib.repr(description)}.")
-    if name not in _TYPES:
+    if (name := type_name(description)) not in _TYPES:
         raise ArgumentError(f"{name!r} is no updater, schedule or regulariser.{did_you_mean(name, _TYPES)}")
     if depth > _MOST_DEPTH:
         raise ArgumentError(f"schedules are nested more than {_MOST_DEPTH} deep.")

@@ -12,9 +12,10 @@ from sdjax.ir.dtypes import is_float
 from sdjax.ir.errors import FeedError
 from sdjax.ir.graph import Value
 from sdjax.listeners.evaluating import HistoryListener
+from sdjax.listeners.history import History
 from sdjax.listeners.processes import first_process_says
 from sdjax.listeners.protocol import At, Model, Operation
-from sdjax.listeners.records import History, Loss, Tally, curve_of
+from sdjax.listeners.records import Loss, Tally, curve_of
 from sdjax.lowering.feeds import prepare
 from sdjax.lowering.options import default_device
 from sdjax.train.audience import Audience
