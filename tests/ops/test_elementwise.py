@@ -65,7 +65,7 @@ def gradients(name, *args, **kwargs):
         (("eps", X, X, -1), ArgumentError, "epsilon of 0 or more"),
         (("fake_quant_with_min_max_args", X, 1, 1), ArgumentError, "low < high"),
         (("fake_quant_with_min_max_vars", X, X[0, :1], -X[0, :1]), OutOfRangeError, "low < high"),
-        (("fake_quant_with_min_max_vars", X, X[0], 2), ShapeError, "one number as a bound"),
+        (("fake_quant_with_min_max_vars", X, X[0], 2), ShapeError, "one number as its bound"),
         (("fake_quant_with_min_max_vars_per_channel", X, -X[:, 0], X[:, 0]), ShapeError, "2 != 3"),
     ],
     ids=lambda value: value[0] if isinstance(value, tuple) else "",
