@@ -8,13 +8,12 @@ from sdjax.api.native_loading import is_native, load_native
 from sdjax.api.onnx_loading import import_onnx
 from sdjax.api.samediff import SameDiff
 from sdjax.api.samediff_loading import import_samediff
-from sdjax.api.saving import call_with
+from sdjax.api.saving import call_with, reading
 from sdjax.api.tensorflow_loading import import_tensorflow
 from sdjax.importers.samediff.sniffing import is_samediff
 from sdjax.importers.source import folder_of, read_source, require_model
 from sdjax.importers.tensorflow.sniffing import is_tensorflow
-from sdjax.ir.errors import ArgumentError, ModelFileError
-from sdjax.lowering.waiting import waiting
+from sdjax.ir.errors import ArgumentError
 
 
 def load(
@@ -36,11 +35,8 @@ def load(
     if reader in (import_onnx, import_tensorflow):
         options.pop("load_updater_state", None)  # they have none
     options |= {} if signature is None else {"signature": signature}
-    try:
-        with waiting("loading"):
-            return call_with(reader, what, *arguments, outputs=outputs, **options)
-    except MemoryError as error:  # a damaged size can be within the limits and beyond this machine
-        raise ModelFileError(f"this is {what} that needs more memory than there is, or is damaged. {error}") from None
+    with reading(what):
+        return call_with(reader, what, *arguments, outputs=outputs, **options)
 
 
 def _reader_for(path: Any) -> tuple[Any, ...]:

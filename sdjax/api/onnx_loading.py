@@ -6,6 +6,7 @@ from typing import Any, Unpack
 from sdjax.api.options import Options
 from sdjax.api.overrides import read_overrides
 from sdjax.api.samediff import SameDiff
+from sdjax.api.saving import reading
 from sdjax.importers.limits import Limits
 from sdjax.importers.source import ModelSource, read_source
 
@@ -38,6 +39,7 @@ def import_onnx(
     names = None if outputs is None else [outputs] if isinstance(outputs, str) else list(outputs)
     names = names and [getattr(name, "name", name) for name in names]
     parsed = hasattr(path, "SerializeToString") or isinstance(path, ModelSource)
-    source = path if parsed else read_source(path)
-    seal(graph := import_model(source, names, data_folder, read_overrides("onnx", overrides), limits))
+    with reading("an ONNX model"):
+        source = path if parsed else read_source(path)
+        seal(graph := import_model(source, names, data_folder, read_overrides("onnx", overrides), limits))
     return SameDiff._of(graph, seed, precision, options)

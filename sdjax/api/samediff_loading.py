@@ -5,6 +5,7 @@ from typing import Any, Unpack
 
 from sdjax.api.options import Options
 from sdjax.api.samediff import SameDiff
+from sdjax.api.saving import reading
 from sdjax.importers.limits import Limits
 from sdjax.importers.source import ModelSource, read_source
 
@@ -35,13 +36,14 @@ def import_samediff(
     from sdjax.importers.samediff.model import read_model  # most programs need none of its tables
 
     names = None if outputs is None else [outputs] if isinstance(outputs, str) else list(outputs)
-    model = read_model(
-        path if isinstance(path, ModelSource) else read_source(path),
-        names and [getattr(name, "name", name) for name in names],
-        load_updater_state=load_updater_state,
-        load_training_config=load_training_config,
-        check_shapes=check_shapes,
-        limits=limits,
-    )
+    with reading("a Java SameDiff file"):
+        model = read_model(
+            path if isinstance(path, ModelSource) else read_source(path),
+            names and [getattr(name, "name", name) for name in names],
+            load_updater_state=load_updater_state,
+            load_training_config=load_training_config,
+            check_shapes=check_shapes,
+            limits=limits,
+        )
     model.seed, model.precision = seed, precision
     return SameDiff._restored(model, options)

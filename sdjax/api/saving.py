@@ -6,7 +6,8 @@ import copy
 import inspect
 import io
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, cast
 
@@ -19,6 +20,7 @@ from sdjax.ir.graph import Value, VariableType
 from sdjax.ir.stored import StoredModel, StoredTraining
 from sdjax.lowering.feeds import prepare
 from sdjax.lowering.sharding import to_host
+from sdjax.lowering.waiting import waiting
 from sdjax.serde import native
 from sdjax.serde.atomic import as_path, replacing
 from sdjax.serde.weights import can_hold, read_weights, write_weights
@@ -44,6 +46,16 @@ def call_with(function: Callable[..., Any], what: str, *arguments: Any, **option
     for name in options.keys() - known:
         raise ArgumentError(f"{name}= does not apply to {what}.{did_you_mean(name, known)}")
     return function(*arguments, **options)
+
+
+@contextmanager
+def reading(what: str) -> Iterator[None]:
+    """Around a format's reader. A damaged size can be within the limits and beyond this machine."""
+    try:
+        with waiting("loading"):
+            yield
+    except MemoryError as error:
+        raise ModelFileError(f"this is {what} that needs more memory than there is, or is damaged. {error}") from None
 
 
 class Saving(Training):

@@ -6,6 +6,7 @@ from typing import Any, Unpack
 from sdjax.api.options import Options
 from sdjax.api.overrides import read_overrides
 from sdjax.api.samediff import SameDiff
+from sdjax.api.saving import reading
 from sdjax.importers.foreign import ImportedNode
 from sdjax.importers.limits import Limits
 from sdjax.ir.dtypes import as_dtype
@@ -55,7 +56,8 @@ def import_tensorflow(
     dtypes = list(inputs.values()) if isinstance(inputs, Mapping) else [None] * len(given)
     cuts = {tensor_ref(name): None if d is None else as_dtype(d) for name, d in zip(given, dtypes, strict=True)}
     hooks = Hooks(cuts, read_overrides("tensorflow", overrides), _filter(skip))
-    graph = import_model(path, _names(outputs, "outputs"), signature, _names(tags, "tags"), hooks, limits)
+    with reading("a TensorFlow model"):
+        graph = import_model(path, _names(outputs, "outputs"), signature, _names(tags, "tags"), hooks, limits)
     return SameDiff._of(graph, seed, precision, options)
 
 

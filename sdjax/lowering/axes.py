@@ -160,7 +160,7 @@ class Fit(NamedTuple):
 
     gaps: dict[str, int]  # how much each is padded
     widest: dict[str, int]  # the most that a call which shares the bucket is padded
-    sizes: Shape  # once they are padded
+    sizes: dict[str, int]  # once they are padded
 
 
 class Axes:
@@ -216,7 +216,7 @@ class Axes:
             below, bucket = _around(total, self.sizes[name] or (_SMALLEST_CACHE if terms else 1,))
             gaps[name] = gap = bucket - total if sizes[name] else 0
             widest[name] = max(min(bucket - below, sizes[name] + gap) - 1, 0)
-        return Fit(gaps, widest, tuple(sizes[name] + gap for name, gap in gaps.items()))
+        return Fit(gaps, widest, {name: sizes[name] + gap for name, gap in gaps.items()})
 
     def margins(self, value: Value, gaps: Mapping[str, int]) -> dict[int, tuple[int, int]]:
         """How much goes before and after the elements, for each padded axis of a feed."""

@@ -12,10 +12,11 @@ import numpy as np
 
 from sdjax.ir.dtypes import HostArray
 from sdjax.ir.errors import GraphError, OutOfRangeError, RecompileWarning, SdjaxError, listing
-from sdjax.ir.graph import Value
+from sdjax.ir.graph import Node, Value
 from sdjax.ir.origin import caller
 from sdjax.lowering.axes import Axes, Buckets, Fit, Shape
 from sdjax.lowering.cache import BoundedCache, planned
+from sdjax.lowering.cutting import Cutter, Unfit, Window, cut
 from sdjax.lowering.decoders import Outputs, switches, with_branches_taken, with_true_positions
 from sdjax.lowering.feeds import prepare_feeds
 from sdjax.lowering.guard import Feeds, first_difference
@@ -25,18 +26,12 @@ from sdjax.lowering.probing import assignable, blank, decided_by_data, probe, un
 from sdjax.lowering.runtime import Runtime
 from sdjax.lowering.tape import fingerprint, signature
 
-_Growth = frozenset[tuple[int, int]]  # the results and their axes that grow one for one with a padded axis
-
-
-class _Unfit(SdjaxError):
-    """The feeds of this call cannot be padded."""
-
 
 @dataclass
 class _Bucket:
     """What is known of one compiled program."""
 
-    growth: dict[str, _Growth | None] = field(default_factory=dict)  # None where it is not that simple
+    cutter: Cutter | None = None
     obstacle: str | None = None
 
 
@@ -56,7 +51,7 @@ class _Route:
 
 class _Known(NamedTuple):
     axes: Axes
-    switches: list[Any]
+    switches: list[Node]
     flags: list[Value]
     routes: dict[Hashable, _Route]
 
@@ -87,7 +82,11 @@ class Bucketed:
         if (obstacle := route.obstacle) is None:
             try:
                 return self._run(axes, route, outputs, feeds)
-            except _Unfit as error:
+            except SdjaxError as error:
+                if axes.left and not (route.verdicts or route.obstacle):
+                    self._known.pop(plan, None)  # its positions were looked for with feeds that may be faulty
+                if not isinstance(error, Unfit):
+                    raise
                 obstacle = str(error)
         results = runtime.output(outputs, feeds, training)  # if the feeds are at fault, this names their true shapes
         if (kind := obstacle.partition(":")[0]) not in self._warned:
@@ -131,7 +130,7 @@ class Bucketed:
         route.strided = any("stride" in name and np.any(np.asarray(x or 1) != 1) for name, x in attributes)
         shapes = _shapes(plan, feeds)
         fit = None if route.obstacle else axes.fit(shapes)
-        for name, size in zip(fit.gaps, fit.sizes, strict=True) if fit else ():
+        for name, size in fit.sizes.items() if fit else ():
             if fit and name in axes.left:
                 length = size - fit.gaps[name]
 
@@ -145,90 +144,45 @@ class Bucketed:
     def _run(self, axes: Axes, route: _Route, outputs: Outputs, feeds: Feeds) -> list[HostArray]:
         runtime, plan = self.runtime, self.runtime.plan(route.outputs, feeds)
         if (fit := axes.fit(_shapes(plan, feeds))) is None:
-            raise _Unfit("its feeds have different sizes for an axis of one name")
+            raise Unfit("its feeds have different sizes for an axis of one name")
         padded = _padded(axes, route, plan, feeds, fit)
-        if not (names := [name for name, gap in fit.gaps.items() if gap]):
+        if not (names := tuple(name for name, gap in fit.gaps.items() if gap)):
             return self._execute(route, padded, fit)
         key = (*(signature(padded[v]) for v in plan.placeholders), *(fingerprint(padded[v]) for v in plan.fixed))
         with runtime.lock:
             bucket = route.buckets.get(key, _Bucket)
         if bucket.obstacle:
-            raise _Unfit(bucket.obstacle)
+            raise Unfit(bucket.obstacle)
         try:
             results = self._execute(route, padded, fit)
         except SdjaxError as error:
             obstacle = f"its padded feeds fail: {error}"
             bucket.obstacle = None if isinstance(error, OutOfRangeError) else obstacle  # other feeds may be in range
-            raise _Unfit(obstacle) from error
+            raise Unfit(obstacle) from error
         if not all(isinstance(result, np.ndarray) for result in results):
             route.obstacle = "some of its results are not arrays"
-            raise _Unfit(route.obstacle)
-        for name in names:
-            if name not in bucket.growth:
-                bucket.growth[name] = self._growth(axes, route, plan, padded, results, name, fit.widest[name])
-        growth = {name: bucket.growth[name] for name in names}
-        windows = self._windows(axes, route, plan, feeds, results, fit, growth)
-        # Where a stride is involved, an odd and an even size can differ. Other sizes are trusted less, too.
+            raise Unfit(route.obstacle)
+
+        def trace(gaps: Mapping[str, int]) -> list[Shape]:
+            smaller = _resized(axes, plan, padded, {name: -gap for name, gap in gaps.items()})
+            return [result.shape for result in probe(runtime, plan, smaller, route.training).results]
+
+        cutter = bucket.cutter = bucket.cutter or Cutter(axes, [result.shape for result in results])
+        growth = cutter.growth(names, fit, trace)
+        windows = cutter.windows(growth, fit.gaps) if growth else cutter.traced_windows(fit.gaps, trace)
+        # Where a stride is involved, an odd and an even size can differ. Sizes that need tracing are trusted less.
         cases = [
-            (name, each, fit.gaps[name] % 2 if route.strided or each is None else 0, key if each is None else None)
-            for name, each in growth.items()
+            (name, growth[name] if growth else key, fit.gaps[name] % 2 if route.strided or not growth else 0)
+            for name in names
         ]
         if any(route.verdicts.get(case, "") is not None for case in cases):
             self._compare(axes, route, plan, outputs, feeds, fit, windows, cases)
-        return _cut(results, windows)
+        return cut(results, windows)
 
     def _execute(self, route: _Route, padded: Feeds, fit: Fit) -> list[HostArray]:
-        with nullcontext() if fit.sizes in route.seen else planned():
-            route.seen.add(fit.sizes)
+        with nullcontext() if (sizes := tuple(fit.sizes.values())) in route.seen else planned():
+            route.seen.add(sizes)
             return self.runtime.output(route.outputs, padded, route.training)
-
-    def _growth(
-        self, axes: Axes, route: _Route, plan: Plan, padded: Feeds, results: list[HostArray], name: str, widest: int
-    ) -> _Growth | None:
-        """Trace the smallest size of a bucket. What grows one for one from there to the largest does so between."""
-        try:
-            smallest = probe(self.runtime, plan, _resized(axes, plan, padded, {name: -widest}), route.training).results
-        except SdjaxError:
-            return None
-        if [x.ndim for x in smallest] != [x.ndim for x in results]:
-            return None
-        changes = {
-            (position, axis): large.shape[axis] - size
-            for position, (small, large) in enumerate(zip(smallest, results, strict=True))
-            for axis, size in enumerate(small.shape)
-            if size != large.shape[axis]
-        }
-        return frozenset(changes) if set(changes.values()) <= {widest} else None
-
-    def _windows(
-        self,
-        axes: Axes,
-        route: _Route,
-        plan: Plan,
-        feeds: Feeds,
-        results: list[HostArray],
-        fit: Fit,
-        growth: Mapping[str, _Growth | None],
-    ) -> list[tuple[slice, ...]]:
-        """The part of each padded result that an exact run gives."""
-        if None not in growth.values():
-
-            def window(position: int, axis: int, size: int) -> slice:
-                before, after = axes.split((n for n, each in growth.items() if (position, axis) in each), fit.gaps)
-                return slice(before, size - after)
-
-            return [tuple(window(n, *each) for each in enumerate(x.shape)) for n, x in enumerate(results)]
-        try:
-            exact = probe(self.runtime, plan, {**feeds, **_gap_feeds(route, {})}, route.training).results
-        except SdjaxError as error:
-            raise _Unfit(f"its shapes cannot be worked out: {error}") from error
-        windows, at_end = [], all(name in axes.left for name in growth)
-        for small, large in zip(exact, results, strict=True):
-            sizes = list(zip(small.shape, large.shape, strict=False))
-            if small.ndim != large.ndim or any(size > room for size, room in sizes):
-                raise _Unfit("its padded results do not contain the exact ones")
-            windows.append(tuple(slice(room - size, room) if at_end else slice(0, size) for size, room in sizes))
-        return windows
 
     def _compare(
         self,
@@ -238,7 +192,7 @@ class Bucketed:
         outputs: Outputs,
         feeds: Feeds,
         fit: Fit,
-        windows: list[tuple[slice, ...]],
+        windows: list[Window],
         cases: list[Any],
     ) -> None:
         """Raise unless padding leaves the results as they are. A failure is final, since it may not show each time."""
@@ -249,7 +203,7 @@ class Bucketed:
                 on_cpu = (runtime.device or default_device()).platform == "cpu"
                 difference = first_difference(
                     lambda trial: runtime.output(route.outputs, {**trial, **_gap_feeds(route, {})}, training),
-                    lambda trial: _cut(self._execute(route, _padded(axes, route, plan, trial, fit), fit), windows),
+                    lambda trial: cut(self._execute(route, _padded(axes, route, plan, trial, fit), fit), windows),
                     feeds,
                     [value for value in _shapes(plan, feeds) if axes.margins(value, fit.gaps)],
                     self.buckets.tolerance,
@@ -285,13 +239,5 @@ def _resized(axes: Axes, plan: Plan, feeds: Feeds, gaps: Mapping[str, int]) -> d
     """`feeds`, with blank arrays for those whose shapes `gaps` change."""
     shapes = {v: axes.grown(v, shape, gaps) for v, shape in _shapes(plan, feeds).items() if axes.margins(v, gaps)}
     if any(size < 0 for shape in shapes.values() for size in shape):
-        raise _Unfit("an axis is shorter than one that it is said to contain")
+        raise Unfit("an axis is shorter than one that it is said to contain")
     return {**feeds, **{value: blank(shape, feeds[value].dtype) for value, shape in shapes.items()}}
-
-
-def _cut(results: list[HostArray], windows: list[tuple[slice, ...]]) -> list[HostArray]:
-    """A cache is left as a view, since it is large and only fed back. Other results are made contiguous."""
-    parts = [result[(*window, ...)] for result, window in zip(results, windows, strict=True)]
-    return [
-        x if any(each.start for each in w) else np.asarray(x, order="C") for x, w in zip(parts, windows, strict=True)
-    ]

@@ -1,5 +1,7 @@
 """A bounded store of compiled programs."""
 
+import gc
+import itertools
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
@@ -7,6 +9,8 @@ from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
+
+import jax
 
 from sdjax.ir.errors import RecompileWarning, listing
 from sdjax.ir.graph import Value
@@ -20,7 +24,9 @@ _Signature = tuple[Hashable, ...]
 
 CAPACITY = 64
 WARN_AFTER = 16
+FORGET_AFTER = 256  # evictions in this process
 
+_evictions = itertools.count(1)
 _planned = ContextVar("planned", default=False)
 
 
@@ -80,6 +86,8 @@ class Executables(BoundedCache):
 
         def make_and_count() -> _T:
             self._count(plan, purpose, found)
+            if len(self.entries) >= self.capacity and next(_evictions) % FORGET_AFTER == 0:
+                _forget_library_traces()
             return make()
 
         return self.get((plan, purpose, found), make_and_count)
@@ -103,6 +111,14 @@ class Executables(BoundedCache):
                     file,
                     line,
                 )
+
+
+def _forget_library_traces() -> None:
+    """jax.numpy's functions are jitted, and keep a trace for every shape that they ever saw. Users' are left alone."""
+    jitted = type(jax.jit(abs))
+    for each in gc.get_objects():
+        if type(each) is jitted and str(getattr(each, "__module__", "")).startswith("jax."):
+            each.clear_cache()
 
 
 def _example(changing: Mapping[Value, tuple[Any, ...]]) -> list[Any]:

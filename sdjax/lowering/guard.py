@@ -45,20 +45,24 @@ def _trials(feeds: Feeds, changed: Collection[Value]) -> Iterator[Feeds]:
     """The user's feeds can hide a fault: zeros hide a mean, and positive numbers a maximum."""
     yield feeds
     arrays, rng = {value: np.asarray(feeds[value]) for value in changed}, np.random.default_rng(0)
-    varied = {value: x for value, x in arrays.items() if x.size and (len(arrays) == 1 or not _is_mask(x))}
+    varied = {value: x for value, x in arrays.items() if x.size and not _is_mask(value, arrays)}
     for sign in (1, -1) if varied else ():
         yield {**feeds, **{value: _like(x, sign, rng) for value, x in varied.items()}}
 
 
-def _is_mask(x: HostArray) -> bool:
-    return bool(x.any() and ((x == 0) | (x == 1)).all())
+def _is_mask(value: Value, arrays: Mapping[Value, HostArray]) -> bool:
+    """A feed of zeros and ones, unless it is the largest and so more likely what the others are masks for."""
+    x = arrays[value]
+    largest = all(x.size > array.size for other, array in arrays.items() if other is not value)
+    return bool(x.any() and ((x == 0) | (x == 1)).all()) and ("mask" in value.name.lower() or not largest)
 
 
 def _like(x: HostArray, sign: int, rng: np.random.Generator) -> HostArray:
     if kind_of(x.dtype) in "fc":
         return (sign * rng.uniform(0.25, 1.75, x.shape) * (_scale(np.abs(x).astype(float)) or 1)).astype(x.dtype)
     least, greatest = x.min().item(), x.max().item()  # integers may be indices, so they keep to their range
-    return rng.integers(least, greatest + 1 if x.any() else 2, x.shape, x.dtype.newbyteorder("="))
+    wide = np.uint64 if x.dtype.kind == "u" else np.int64
+    return rng.integers(least, greatest + 1 if x.any() else 2, x.shape, wide).astype(x.dtype)
 
 
 def _scale(magnitudes: HostArray) -> float:

@@ -1,3 +1,5 @@
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -48,3 +50,30 @@ def test_a_change_of_optimize_compiles_again():
 def test_a_bad_option_is_refused(options):
     with pytest.raises(sdjax.ArgumentError, match=next(iter(options))):
         sdjax.SameDiff(**options)
+
+
+def test_an_importer_that_runs_out_of_memory_blames_the_file(monkeypatch):
+    def exhausted(*arguments):
+        raise MemoryError
+
+    monkeypatch.setattr("sdjax.importers.onnx.model.import_model", exhausted)
+    with pytest.raises(sdjax.ModelFileError, match="more memory"):
+        sdjax.import_onnx(small().as_flat_buffers(format="onnx"))
+
+
+def test_evictions_free_the_traces_of_jax_numpy_and_keep_programs(monkeypatch, compilations):
+    monkeypatch.setattr("sdjax.lowering.cache.FORGET_AFTER", 1)
+    kept, evicting, x = small(), small(max_executables=1), jnp.ones(3)
+
+    def compiles(function, *arguments):
+        compilations.clear()
+        function(*arguments)
+        return bool(compilations)
+
+    calls = [(jnp.tanh, x), (jax.jit(lambda x: x + 1), x), (kept.output, {"x": [[1, 1]]})]
+    for call in calls:
+        compiles(*call)
+    for rows in (1, 2):
+        evicting.output({"x": np.ones((rows, 2))})
+    assert jnp.tanh._cache_size() == 0
+    assert [compiles(*call) for call in calls[1:]] == [False, False]

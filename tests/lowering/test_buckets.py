@@ -98,6 +98,20 @@ def test_a_flattened_batch_is_refused_though_a_batch_of_one_passed():
         run([[1, 2, 3], [4, 5, 6]])
 
 
+def test_a_size_that_follows_two_axes_at_once():
+    text = """g (float[n] a, float[m] b) => (y) {
+        n = Shape(a)  m = Shape(b)  larger = Max(n, m)  y = ConstantOfShape(larger) }"""
+    sd = sdjax.load(parsed(text), buckets={"n": [8], "m": [8]})
+    assert [len(sd.output({"a": np.ones(n), "b": np.ones(m)})["y"]) for n, m in [(5, 8), (8, 5), (5, 6)]] == [8, 8, 6]
+
+
+def test_ones_beside_a_mask_are_not_taken_for_a_mask():
+    sd = sdjax.SameDiff(buckets=sdjax.Buckets("n", names={"x": ("n", None), "keep": ("n", None)}))
+    sd.outputs = (sd.placeholder("x", (None, 2)) * sd.placeholder("keep", (None, 1))).max()
+    with pytest.raises(sdjax.GraphError, match="padding 'n'"):
+        sd.output({"x": np.ones((3, 2)), "keep": np.ones((3, 1))})
+
+
 def convolution(attributes):
     return parsed(f"g (float[1, 1, n] x) => (y) <float[1,1,3] w = {{1,2,3}}> {{ y = Conv<{attributes}>(x, w) }}")
 

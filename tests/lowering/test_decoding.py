@@ -61,6 +61,13 @@ def test_a_mask_whose_axis_is_not_named_as_a_sum_needs_names():
     assert_decodes(sdjax.load(model, buckets=sdjax.Buckets(PAST, names=names)), model, PROMPT, 20, empty())
 
 
+def test_a_faulty_first_call_does_no_lasting_harm():
+    sd = sdjax.load(model := decoder("shape"), buckets=["batch_size", PAST])
+    with pytest.raises(sdjax.ShapeError):
+        sd.output({"input_ids": [[1]], "attention_mask": [[1]], **empty(3)})
+    assert_decodes(sd, model, PROMPT, 3, empty())
+
+
 def test_the_wrong_side_is_refused():
     sd = sdjax.load(model := decoder(), buckets=sdjax.Buckets(PAST, left=[]))
     with pytest.raises(sdjax.GraphError, match=f"padding '{PAST}' changes"):
