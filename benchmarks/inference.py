@@ -34,7 +34,7 @@ class Model:
             "sdjax": functools.partial(runners.by_sdjax, path, **self.options),
             ONNX_RUNTIME: functools.partial(runners.by_onnxruntime, path),
             **({BY_HAND: functools.partial(runners.by_hand, self.written, path)} if self.written else {}),
-            UNOPTIMISED: functools.partial(runners.by_sdjax, path, optimize=False),
+            **({} if self.options else {UNOPTIMISED: functools.partial(runners.by_sdjax, path, optimize=False)}),
         }
 
 
@@ -58,6 +58,7 @@ def on_images(name, label, model, *batches):
     return {f"{name}-{n}": Case(f"{label}, batch {n}", model, functools.partial(models.images, n)) for n in batches}
 
 
+_BFLOAT16 = Model("minilm", tolerance=0.03, options={"inference_dtype": "bfloat16"})
 HEADLINE = {
     **on_text("minilm", "MiniLM", Model("minilm", minilm), (1, 32), (1, 128), (16, 128)),
     **on_images("resnet50", "ResNet-50", Model("resnet50-torchscript", resnet50), 1, 8),
@@ -66,8 +67,10 @@ CASES = {
     **HEADLINE,
     **on_images("unfolded-resnet50", "ResNet-50 with its batch norms", Model("resnet50-unfolded"), 1),
     **on_images("mobilenetv2", "MobileNetV2", Model("mobilenetv2-torchscript", mobilenetv2), 1),
-    # One activation that rounds the other way changes all that follows it.
-    **on_text("int8-minilm", "MiniLM in int8", Model("minilm-int8", tolerance=0.1), (1, 32), (16, 128)),
+    # One activation that rounds the other way changes all that follows it. On these random tokens, ONNX Runtime
+    # with its optimiser is 0.13 from itself without.
+    **on_text("int8-minilm", "MiniLM in int8", Model("minilm-int8", tolerance=0.2), (1, 32), (16, 128)),
+    **on_text("bfloat16-minilm", "MiniLM, with sdjax alone in bfloat16", _BFLOAT16, (16, 128)),
     "piper": Case("Piper, 64 phonemes", Model("piper", tolerance=2e-3), functools.partial(models.phonemes, 64)),
 }
 

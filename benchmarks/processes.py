@@ -33,11 +33,12 @@ def resident():
     return _bytes_of("VmRSS")
 
 
-def trimmed():
-    """The resident memory once free pages are given back. Small growth would hide in them."""
+def baseline():
+    """The resident memory, with free pages given back and the peak forgotten. Small growth would hide in either."""
     gc.collect()
     if resident() and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
     return resident()
 
 

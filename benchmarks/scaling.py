@@ -93,7 +93,7 @@ def cpu_time(path, ops):
 def load_each(paths):
     """The time and the memory for the small graph, and then for the large one."""
     sdjax.load(paths[0])
-    before, costs = processes.trimmed(), []
+    before, costs = processes.baseline(), []
     for ops, path, repeats in zip(OPS[1:], paths[1:], (3, 1), strict=True):
         first, growth = cpu_time(path, ops), processes.peak() - before
         costs.append((statistics.median([first, *(cpu_time(path, ops) for _ in range(repeats - 1))]), growth))

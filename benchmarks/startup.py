@@ -31,7 +31,7 @@ class Start(NamedTuple):
 
 
 def start(make, path, feeds):
-    before, began = processes.resident(), time.perf_counter()
+    before, began = processes.baseline(), time.perf_counter()
     run = make(path)
     loaded = time.perf_counter()
     result = run(feeds)

@@ -27,7 +27,7 @@ def saved_model(name):
         model = getattr(keras.applications, name)(weights=None, input_tensor=x, classifier_activation=None)
         for layer in model.layers:
             layer.momentum = 0.0
-        model(pictures(4), training=True)
+        model([pictures(4)], training=True)
         model.export(str(partial := path.with_suffix(".partial")), verbose=False)
         partial.replace(path)
     return str(path)
@@ -45,9 +45,10 @@ PEERS = {"TensorFlow": by_tensorflow, UNOPTIMISED: functools.partial(runners.by_
 
 def main(names=CASES):
     require("tensorflow", "keras")
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     import tensorflow as tf
 
+    tf.config.list_physical_devices()  # what it logs then comes before the table
     with Table(f"SavedModels of TensorFlow {tf.__version__}", "sdjax", *PEERS, ERROR) as table:
         for name in names:
             with table.attempt(name):

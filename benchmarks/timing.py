@@ -16,7 +16,7 @@ Times = Mapping[str, list[float]]
 @dataclasses.dataclass
 class Settings:
     rounds: int | None = None  # by default, as many as fit in `seconds`
-    seconds: float = 10.0
+    seconds: float = 8.0
     without: tuple[str, ...] = ()  # parts of the names of peers to leave out
 
 
