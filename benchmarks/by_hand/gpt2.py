@@ -41,4 +41,5 @@ def apply(weights, cache, ids, start):
         shares = jax.nn.softmax(product(q, k.swapaxes(1, 2)) / FEATURES**0.5, where=seen)
         x += dense(product(shares, v).swapaxes(0, 1).reshape(x.shape), f"{layer}.attn.c_proj")
         x += dense(jax.nn.gelu(dense(norm(x, f"{layer}.ln_2"), f"{layer}.mlp.c_fc")), f"{layer}.mlp.c_proj")
-    return product(norm(x, "ln_f"), weights["wte.weight"].T), updated
+    # With `x @ table.T`, XLA transposes the table at every token.
+    return jnp.einsum("tf,vf->tv", norm(x, "ln_f"), weights["wte.weight"], precision="highest"), updated
