@@ -47,7 +47,7 @@ def stand_ins(plan: Plan) -> dict[Value, Any] | None:
 
 def flops_of(runtime: Runtime, plan: Plan, fed: Mapping[Value, Any], *, real: bool) -> Flops:
     """From a trace of the plan. With `real` feeds, what decides its shapes may be run. Nothing is stored or drawn."""
-    mode, key = runtime.mode()._replace(kernels=False), key_data(runtime.seed, "function", 0)
+    mode, key = runtime.mode()._replace(kernels=False, target=None), key_data(runtime.seed, "function", 0)
     inputs = (runtime.inputs if real else runtime._staged)(plan, fed, mode, key)
     if real:
         mode = runtime.counted(plan, inputs, mode)

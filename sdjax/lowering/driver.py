@@ -12,8 +12,9 @@ from typing import Any
 from sdjax.ir.graph import Value
 from sdjax.lowering.cache import BoundedCache
 from sdjax.lowering.checks import verify
-from sdjax.lowering.compiling import Jitted
+from sdjax.lowering.derived import Store
 from sdjax.lowering.frame import Frame
+from sdjax.lowering.optimising import Weights, differentiable, jitted
 from sdjax.lowering.plan import KEY, Plan, Step, all_steps
 from sdjax.lowering.tape import Undecided, fingerprint, signature
 from sdjax.ops import OPS
@@ -35,7 +36,9 @@ class _Segment:
 class Driver:
     """Runs the steps of one plan in one mode, and keeps what it compiles for them."""
 
-    def __init__(self, plan: Plan, capacity: int) -> None:
+    def __init__(self, plan: Plan, capacity: int, derived: Store | None = None) -> None:
+        """Without a store for what is `derived` from weights, the caller's transformations may go through the run."""
+        self._derived, self._weights = derived, set(plan.weights)
         self._reads = _reads(plan.steps) + Counter(plan.outputs)
         self._segments: dict[tuple[int, int], _Segment] = {}
         self._compiled, self._lock = BoundedCache(_SEGMENTS * capacity), threading.Lock()
@@ -91,13 +94,14 @@ class Driver:
         plan, mode, interpret = frame.plan, frame.mode, frame.interpret
         host = {v: frame.host[v] for v in segment.host if v in frame.host and v not in plan.baked}
         given = [v for v in segment.device if v in frame.device and frame.device[v] is not plan.baked.get(v)]
+        weights, given = [v for v in given if v in self._weights], [v for v in given if v not in self._weights]
         arrays = [frame.device[value] for value in given]
 
         def make() -> Any:
             folded: dict[Value, Any] = {}
 
-            def run(arrays: list[Any]) -> Any:
-                device = {**plan.baked, **dict(zip(given, arrays, strict=True))}
+            def run(stored: list[Any], arrays: list[Any]) -> Any:
+                device = {**plan.baked, **dict(zip((*weights, *given), (*stored, *arrays), strict=True))}
                 inner = Frame(plan, mode, interpret, {**plan.baked, **host}, device, {})
                 results = inner.results(segment.steps, segment.live)
                 folded.update(
@@ -105,12 +109,14 @@ class Driver:
                 )
                 return results, inner.effects
 
-            return Jitted(run), folded
+            if self._derived is None:
+                return jitted(differentiable(run, mode.target), None), folded
+            return jitted(run, mode.target, Weights(0, weights, self._derived)), folded
 
-        key = (segment, *((v, fingerprint(x)) for v, x in host.items()), *given, *map(signature, arrays))
+        key = (segment, *((v, fingerprint(x)) for v, x in host.items()), *weights, *given, *map(signature, arrays))
         with self._lock:
-            jitted, folded = self._compiled.get(key, make)
-        results, effects = jitted(arrays)
+            run, folded = self._compiled.get(key, make)
+        results, effects = run([frame.device[value] for value in weights], arrays)
         frame.device.update(zip(segment.live, results, strict=True))
         frame.host.update(folded)
         frame.effects.checks.extend(effects.checks)

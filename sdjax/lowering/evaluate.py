@@ -17,6 +17,7 @@ from sdjax.lowering.choice import implementation
 from sdjax.lowering.effects import Effects, Update
 from sdjax.lowering.frame import Frame, Mode, narrowed
 from sdjax.lowering.plan import TAPE, Plan, Step
+from sdjax.lowering.recognising import with_patterns
 from sdjax.lowering.remat import in_segments
 from sdjax.lowering.tape import Undecided, concrete
 from sdjax.ops import OPS, Op
@@ -52,6 +53,8 @@ def evaluate(
     with jax.default_matmul_precision(precision), jax.numpy_rank_promotion("allow"):
         if drive or mode.remat:
             (drive or in_segments)(frame)
+        elif mode.target and mode.target.rounding:
+            with_patterns(frame)
         else:
             _interpret(frame, plan.steps)
     last = {update.value: update for update in frame.effects.updates}

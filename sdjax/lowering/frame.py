@@ -19,6 +19,7 @@ from sdjax.lowering.plan import KEY, Plan, Step
 from sdjax.lowering.tape import Path, Tape, Undecided, concrete
 from sdjax.ops.promotion import Weak
 from sdjax.ops.text import is_text
+from sdjax.rewrites.target import Target
 
 
 class Mode(NamedTuple):
@@ -32,6 +33,7 @@ class Mode(NamedTuple):
     kernels: Hashable = None  # which kernels the user has opted in to
     autocast: DType | None = None  # the dtype of products under mixed precision
     remat: bool = False  # the backward pass computes activations again
+    target: Target | None = None  # what it is optimised for, if it is
 
 
 class Report(NamedTuple):

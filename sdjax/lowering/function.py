@@ -37,12 +37,15 @@ class GraphFunction:
         training: bool,
         return_state: bool,
         max_iterations: int | None = None,
+        optimize: bool = True,
     ) -> None:
         graph = runtime.graph
         self.__name__ = "graph_function"  # JAX's transformations name their results by it
         self._names, self._name_of, self._narrow = list(outputs), name_of, narrow
         self._plan = runtime.plan(tuple(outputs.values()))
         self._mode, self._device = runtime.mode(training, reverse=True), runtime.device
+        if not optimize:
+            self._mode = self._mode._replace(target=None)
         if max_iterations is not None:
             bound = count(max_iterations, "max_iterations", least=0)
             self._mode = self._mode._replace(bounds=(bound,) * len(self._plan.unbounded))

@@ -11,12 +11,12 @@ from weakref import WeakSet
 import jax
 import numpy as np
 
-from sdjax.ir.dtypes import FLOAT32, HostArray
+from sdjax.ir.dtypes import FLOAT32, DType, HostArray
 from sdjax.ir.errors import DTypeError, FeedError
 from sdjax.ir.graph import Graph, Value, VariableType
 from sdjax.lowering.cache import BoundedCache, Executables, signature_of
 from sdjax.lowering.checks import verify
-from sdjax.lowering.compiling import Jitted
+from sdjax.lowering.derived import Store
 from sdjax.lowering.driver import Driver
 from sdjax.lowering.effects import Effects
 from sdjax.lowering.evaluate import evaluate
@@ -24,6 +24,7 @@ from sdjax.lowering.feeds import prepare, prepare_feeds
 from sdjax.lowering.folding import is_hosted
 from sdjax.lowering.frame import Frame, Mode
 from sdjax.lowering.keys import key_data
+from sdjax.lowering.optimising import Weights, differentiable, jitted
 from sdjax.lowering.options import default_device
 from sdjax.lowering.plan import KEY, TAPE, Plan, make_plan
 from sdjax.lowering.sharding import Layout, to_host
@@ -31,6 +32,7 @@ from sdjax.lowering.tape import Tape, Undecided, concrete
 from sdjax.ops.containers import unpacked
 from sdjax.ops.tensor_list import TensorList
 from sdjax.ops.text import is_text
+from sdjax.rewrites.target import Target
 
 Arrays = dict[Value, Any]
 
@@ -53,7 +55,7 @@ def program(plan: Plan, fixed: Arrays, mode: Mode) -> Callable[..., tuple[list[A
                 raise DTypeError(f"{value.name!r} holds strings or maps, which have no gradient.\n  {value.origin}")
         return results, effects
 
-    return forward
+    return differentiable(forward, mode.target) if mode.reverse else forward
 
 
 def driven(driver: Driver, plan: Plan, weights: Sequence[Any], inputs: Inputs, mode: Mode) -> tuple[list[Any], Effects]:
@@ -95,6 +97,8 @@ class Runtime:
         self.device, self.precision = device, precision
         self.kernels: Hashable = None
         self.optimize: bool | str = True  # True, False or "exact"
+        self.autocast: DType | None = None  # the dtype of products outside training
+        self.derived = Store()
         self.layout: Layout | None = None  # where the weights lie, if that is on a mesh
         self.executables = Executables()
         # Held from reading the weights until their run is dispatched: a training step donates them.
@@ -123,7 +127,14 @@ class Runtime:
         return unpacked(found, _owned)
 
     def mode(self, training: bool = False, **options: Any) -> Mode:
-        return Mode(self.precision, training, kernels=self.kernels, **options)
+        options.setdefault("autocast", None if training else self.autocast)
+        return Mode(self.precision, training, kernels=self.kernels, target=self.target(), **options)
+
+    def target(self) -> Target | None:
+        """What programs are optimised for. The rewrites know nothing of what a mesh makes cheap or dear."""
+        if not self.optimize or self.layout is not None:
+            return None
+        return Target((self._placed_on or default_device()).platform, rounding=self.optimize is True)
 
     def plan(self, outputs: tuple[Value, ...], fed: Iterable[Value] = ()) -> Plan:
         """The plan for `outputs`. It depends on `fed` only where that has stored values."""
@@ -170,7 +181,7 @@ class Runtime:
 
     def _drive(self, plan: Plan, inputs: Inputs, mode: Mode, *, commit: bool = True) -> list[Any]:
         with self.lock, jax.enable_x64(True), jax.default_device(self.device or jax.default_device.value):
-            driver = self.executables.get((plan, mode), lambda: Driver(plan, self.executables.capacity))
+            driver = self.executables.get((plan, mode), lambda: Driver(plan, self.executables.capacity, self.derived))
             results, effects = driven(driver, plan, self.weights(plan.weights), inputs, mode)
             if commit:
                 self.commit(effects, inputs.feeds)
@@ -222,8 +233,10 @@ class Runtime:
     ) -> Any:
         """Jit what `make` returns, unless that was done before, and call it as `program` is called."""
         with self.lock, self.scope(plan):
-            jitted = self.executables.find(plan, purpose, *inputs, lambda: Jitted(make()))
-            results, effects = jitted(self.weights(plan.weights), self.feeds(plan, inputs.feeds), *more)
+            run = self.executables.find(
+                plan, purpose, *inputs, lambda: jitted(make(), self.target(), Weights(0, plan.weights, self.derived))
+            )
+            results, effects = run(self.weights(plan.weights), self.feeds(plan, inputs.feeds), *more)
             if effects.updates and commit:
                 self.commit(effects, inputs.feeds)
                 return results

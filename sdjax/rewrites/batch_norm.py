@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
-from sdjax.rewrites.editor import Editor, Job
+from sdjax.rewrites.editor import Editor
 from sdjax.rewrites.primitives import CONVOLUTION, Convolution
+from sdjax.rewrites.target import Job
 from sdjax.rewrites.trace import Atom, Equation, Trace, Var, variables
 
 _ARITHMETIC = {"add": lax.add, "sub": lax.sub, "mul": lax.mul}
@@ -20,7 +21,7 @@ class _Affine(NamedTuple):
 
 
 def fold_batch_norms(trace: Trace, job: Job) -> Trace:
-    if not (job.rounding and trace.weights and trace.has(CONVOLUTION)):
+    if not (job.target.rounding and trace.weights and trace.has(CONVOLUTION)):
         return trace
     known: dict[Var, _Affine] = {}
 

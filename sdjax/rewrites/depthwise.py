@@ -7,8 +7,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from sdjax.rewrites.editor import Editor, Job, rewrite
+from sdjax.rewrites.editor import Editor, rewrite
 from sdjax.rewrites.primitives import CONVOLUTION, Convolution
+from sdjax.rewrites.target import Job
 from sdjax.rewrites.trace import Atom, Equation, Trace
 
 _MOST_TAPS = 128  # beyond that, compiling takes long

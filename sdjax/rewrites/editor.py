@@ -3,24 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import jax
 from jax import lax
 
-from sdjax.rewrites.trace import Atom, Equation, Trace, Var, fresh, is_literal, splice, variables
-
-
-@dataclass
-class Job:
-    """What all the passes over one program share."""
-
-    final: bool  # nobody will differentiate it
-    rounding: bool  # whether rewrites may change more than the order of sums
-    applied: list[tuple[str, str]] = field(default_factory=list)  # each rewrite's name, and the node that it changed
-    traced: dict[Hashable, Any] = field(default_factory=dict)  # layers repeat, and tracing is slow
-
+from sdjax.rewrites.target import Job, note
+from sdjax.rewrites.trace import Atom, Equation, Trace, Var, fresh, is_literal, node_of, splice, variables
 
 # Gives what replaces an equation's results, or None to keep it.
 Rule = Callable[["Editor", Equation], Atom | Sequence[Atom] | None]
@@ -36,11 +26,11 @@ class Editor:
         self._makers: dict[Var, Equation] = {}
         self._varying = set(trace.inputs) - trace.weights
         self._renamed: dict[Var, Atom] = {}
-        self._source: Any = None
+        self._equation: Equation = None
 
     def run(self, rule: Rule) -> Trace:
         for old in self._old.equations:
-            operands, self._source = self.read(old.invars), old.source_info
+            operands, self._equation = self.read(old.invars), old
             equation = old if operands == old.invars else old.replace(invars=operands)
             if (results := rule(self, equation)) is None:
                 self.append(equation)
@@ -86,7 +76,7 @@ class Editor:
             traced = jax.make_jaxpr(lambda *arrays: function(*arrays, **static), return_shape=True)
             with jax.numpy_rank_promotion("allow"):
                 found = self.job.traced[key] = traced(*types)
-        results = splice(found[0], operands, self.append, self._constants, self.job.final, self._source)
+        results = splice(found[0], operands, self.append, self._constants, self.job.final, self._equation.source_info)
         return results if isinstance(found[1], Sequence) else results[0]
 
     def transposed(self, atom: Atom, order: Sequence[int]) -> Atom:
@@ -96,9 +86,8 @@ class Editor:
         return atom if list(order) == sorted(order) else self.emit(lax.transpose, atom, permutation=tuple(order))
 
     def note(self, rewrite: str) -> None:
-        """Record that the equation in hand was rewritten. The interpreter's scopes name its node."""
-        scopes = [entry.name for entry in self._source.name_stack.stack if type(entry).__name__ == "Scope"]
-        self.job.applied.append((rewrite, scopes[-1] if scopes else ""))
+        """Record that the equation in hand was rewritten."""
+        note(rewrite, node_of(self._equation))
 
 
 def rewrite(trace: Trace, job: Job, rule: Rule, *primitives: str) -> Trace:

@@ -1,46 +1,73 @@
 """Taking the work on weights alone out of a program, so that it can be done once."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 from sdjax.rewrites.dead_code import without_dead_code
-from sdjax.rewrites.trace import Equation, Trace, Var, variables
+from sdjax.rewrites.target import note
+from sdjax.rewrites.trace import Equation, Trace, Var, node_of, variables
 
-_LEAST_WORK = 1 << 12  # elements; less is not worth a program of its own
-_MOST_GROWTH = 16  # in elements, over those of the weights that a result is made from
-_FREE = ("broadcast_in_dim", "reshape", "squeeze", "slice", "copy", "optimization_barrier")
+_LEAST_WORK = 1 << 12  # elements read; less is not worth programs of its own
+_MOST_GROWTH = 16  # of a derived array's elements over those of its weights, which packed 2-bit ones stay below
+_VIEWS = ("broadcast_in_dim", "reshape", "squeeze", "slice", "copy", "optimization_barrier")
 
 
 class Hoisted(NamedTuple):
-    once: Trace  # from the weights to what is derived from them
-    rest: Trace  # takes that after its own inputs
+    once: Trace
+    derived: list[Var]
+    rest: Trace  # reads `derived` besides its inputs
 
 
 def hoist(trace: Trace) -> Hoisted | None:
     """The program in two parts, or None if there is too little to gain."""
-    varying, sources = set(trace.inputs) - trace.weights, {var: var.aval.size for var in trace.weights}
-    steady: set[Var] = set()  # what is worth keeping: it follows from weights, and took work, and is not far larger
-    worked: set[Var] = set()
+    worth = _worth_keeping(trace)
+    rest = [each for each in trace.equations if not worth.issuperset(each.outvars)]
+    remaining = without_dead_code(replace(trace, equations=rest))
+    made = {var for equation in remaining.equations for var in equation.outvars}
+    derived = [var for var in remaining.uses() if var in worth and var not in made]
+    once = without_dead_code(replace(trace, outputs=derived))
+    if sum(var.aval.size for each in once.equations for var in variables(each.invars)) < _LEAST_WORK:
+        return None
+    for equation in once.equations:
+        note("work on weights done once", node_of(equation))
+    return Hoisted(once, derived, remaining)
+
+
+def _worth_keeping(trace: Trace) -> set[Var]:
+    """What follows from weights alone, took work, and is not far larger than they are."""
+    varying, sizes = set(trace.inputs) - trace.weights, {var: var.aval.size for var in trace.weights}
+    worked, worth, total = set[Var](), set[Var](), sum(sizes.values())
     for equation in trace.equations:
         operands = variables(equation.invars)
         if not varying.isdisjoint(operands):
             varying.update(equation.outvars)
-        elif size := sum(sources.get(var, 0) for var in operands):
-            sources.update(dict.fromkeys(equation.outvars, min(size, 1 << 62)))
-            if equation.primitive.name not in _FREE or not worked.isdisjoint(operands):
+        elif size := min(sum(sizes.get(var, 0) for var in operands), total):
+            sizes.update(dict.fromkeys(equation.outvars, size))
+            if equation.primitive.name not in _VIEWS or not worked.isdisjoint(operands):
                 worked.update(equation.outvars)
                 if not _spreads(equation):
-                    steady.update(var for var in equation.outvars if var.aval.size <= _MOST_GROWTH * size)
-    rest = without_dead_code(
-        replace(trace, equations=[each for each in trace.equations if not steady.issuperset(each.outvars)])
-    )
-    made = {var for equation in rest.equations for var in equation.outvars}
-    derived = [var for var in rest.uses() if var in steady and var not in made]
-    once = without_dead_code(replace(trace, inputs=[var for var in trace.inputs if var in trace.weights], outputs=derived))
-    if sum(var.aval.size for each in once.equations for var in variables(each.invars)) < _LEAST_WORK:
-        return None
-    return Hoisted(once, replace(rest, inputs=[*rest.inputs, *derived]))
+                    worth.update(var for var in equation.outvars if var.aval.size <= _MOST_GROWTH * size)
+    return worth.difference(variables(trace.outputs))  # a result may be stored, and then donated
 
 
 def _spreads(equation: Equation) -> bool:
-    return equation.primitive.name == "broadcast_in_dim" and equation.outvars[0].aval.size > equation.invars[0].aval.size
+    name = equation.primitive.name
+    return name == "broadcast_in_dim" and equation.outvars[0].aval.size > equation.invars[0].aval.size
+
+
+def each_output(trace: Trace) -> Iterator[Trace]:
+    """For each output, a program that takes only what it needs."""
+    makers = {var: number for number, equation in enumerate(trace.equations) for var in equation.outvars}
+    for output in trace.outputs:
+        reached, waiting = {output: None}, [output]
+        while waiting:
+            if (number := makers.get(waiting.pop())) is not None:
+                waiting += (new := [var for var in variables(trace.equations[number].invars) if var not in reached])
+                reached.update(dict.fromkeys(new))
+        yield Trace(
+            [var for var in reached if var not in makers and var not in trace.constants],
+            [trace.equations[number] for number in sorted({makers[var] for var in reached if var in makers})],
+            [output],
+            {var: trace.constants[var] for var in reached if var in trace.constants},
+        )

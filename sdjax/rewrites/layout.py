@@ -8,8 +8,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sdjax.rewrites.editor import Editor, Job
+from sdjax.rewrites.editor import Editor
 from sdjax.rewrites.primitives import CONVOLUTION, PER_AXIS, REDUCTIONS, channels_last
+from sdjax.rewrites.target import Job
 from sdjax.rewrites.trace import Atom, Equation, Trace, Var, variables
 
 Order = Sequence[int]

@@ -8,8 +8,9 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from sdjax.rewrites.editor import Editor, Job, rewrite
+from sdjax.rewrites.editor import Editor, rewrite
 from sdjax.rewrites.primitives import PRODUCT, is_float32
+from sdjax.rewrites.target import Job
 from sdjax.rewrites.trace import Atom, Equation, Trace
 
 WIDTH = 64

@@ -6,8 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from sdjax.rewrites.editor import Editor, Job, rewrite
+from sdjax.rewrites.editor import Editor, rewrite
 from sdjax.rewrites.primitives import CONVOLUTION, Convolution
+from sdjax.rewrites.target import Job
 from sdjax.rewrites.trace import Atom, Equation, Trace
 
 _MOST_TAPS = 9
@@ -22,7 +23,7 @@ def _rule(edit: Editor, equation: Equation) -> Atom | None:
     if (conv := Convolution.of(equation)) is None or conv.groups != 1:
         return None
     x, w = equation.invars
-    taps, (*cells, outputs) = math.prod(conv.kernel), equation.outvars[0].aval.shape
+    taps, cells = math.prod(conv.kernel), equation.outvars[0].aval.shape[:-1]
     few = taps <= _MOST_TAPS and math.prod(cells) <= _FEW_WINDOWS[0]
     if taps > 1 and not few:
         return None

@@ -7,9 +7,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from sdjax.rewrites.editor import Editor, Job
+from sdjax.rewrites.editor import Editor
 from sdjax.rewrites.panels import weight_matrix
 from sdjax.rewrites.primitives import PRODUCT, is_float32
+from sdjax.rewrites.target import Job
 from sdjax.rewrites.trace import Atom, Equation, Trace, Var
 
 

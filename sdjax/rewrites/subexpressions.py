@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from sdjax.rewrites.editor import Editor, Job
+from sdjax.rewrites.editor import Editor
+from sdjax.rewrites.target import Job
 from sdjax.rewrites.trace import Equation, Trace, Var, is_literal
 
 _REPORTED = ("dot_general", "conv_general_dilated")
@@ -15,7 +16,7 @@ def merge_subexpressions(trace: Trace, job: Job) -> Trace:
     seen: dict[Hashable, list[Var]] = {}
 
     def rule(edit: Editor, equation: Equation) -> list[Var] | None:
-        first = seen.setdefault(identity(equation, lambda var: var), equation.outvars)
+        first = seen.setdefault(_identity(equation, lambda var: var), equation.outvars)
         if first is equation.outvars:
             return None
         if equation.primitive.name in _REPORTED:
@@ -25,9 +26,9 @@ def merge_subexpressions(trace: Trace, job: Job) -> Trace:
     return Editor(trace, job).run(rule)
 
 
-def identity(equation: Equation, name: Callable[[Var], Hashable]) -> Hashable:
+def _identity(equation: Equation, name: Callable[[Var], Hashable]) -> Hashable:
     """Equal for two equations only if they give the same results. `name` identifies the variables that they read."""
-    operands = [contents(atom.val, atom.aval) if is_literal(atom) else name(atom) for atom in equation.invars]
+    operands = [_contents(atom.val, atom.aval) if is_literal(atom) else name(atom) for atom in equation.invars]
     key = (equation.primitive, *operands, *sorted(equation.params.items()))
     try:
         hash(key)
@@ -36,6 +37,18 @@ def identity(equation: Equation, name: Callable[[Var], Hashable]) -> Hashable:
     return key
 
 
-def contents(value: Any, aval: Any) -> Hashable:
+def structure(trace: Trace) -> Hashable:
+    """Equal for two programs only if they compute the same function."""
+    made = (var for equation in trace.equations for var in equation.outvars)
+    number = {var: n for n, var in enumerate((*trace.inputs, *trace.constants, *made))}.__getitem__
+    return (
+        tuple(var.aval for var in trace.inputs),
+        tuple(_contents(value, var.aval) for var, value in trace.constants.items()),
+        tuple(_identity(equation, number) for equation in trace.equations),
+        tuple(map(number, trace.outputs)),
+    )
+
+
+def _contents(value: Any, aval: Any) -> Hashable:
     """By its bytes, since 0.0 equals -0.0 and NaN does not equal itself."""
-    return aval, np.asarray(value).tobytes()
+    return (aval, np.asarray(value).tobytes()) if isinstance(aval.dtype, np.dtype) else object()

@@ -63,6 +63,12 @@ def size_in_bytes(atom: Atom) -> int:
     return atom.aval.size * atom.aval.dtype.itemsize
 
 
+def node_of(equation: Equation) -> str:
+    """The name of the node that an equation was traced for, which the interpreter gives as a scope."""
+    scopes = [entry.name for entry in equation.source_info.name_stack.stack if type(entry).__name__ == "Scope"]
+    return scopes[-1] if scopes else ""
+
+
 def is_ordinary(closed: Any) -> bool:
     """Whether a program is pure and works on whole arrays of known sizes, as the passes take for granted."""
     jaxpr = closed.jaxpr

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sdjax.rewrites.editor import Editor, Job, rewrite
+from sdjax.rewrites.editor import Editor, rewrite
 from sdjax.rewrites.primitives import CONVOLUTION, Convolution
+from sdjax.rewrites.target import Job
 from sdjax.rewrites.trace import Atom, Equation, Trace
 
 _FEWEST_CHANNELS = 32
@@ -39,7 +40,7 @@ def _transforms(tile: int) -> _Transforms:
 
 
 def use_winograd(trace: Trace, job: Job) -> Trace:
-    return rewrite(trace, job, _rule, CONVOLUTION) if job.rounding else trace
+    return rewrite(trace, job, _rule, CONVOLUTION) if job.target.rounding else trace
 
 
 def _rule(edit: Editor, equation: Equation) -> Atom | None:
@@ -58,11 +59,16 @@ def _rule(edit: Editor, equation: Equation) -> Atom | None:
 def _convolve(x: Any, w: Any, conv: Convolution, tile: int) -> Any:
     image, kernel, result = _transforms(tile)
     span, (down, across) = tile + 2, (-(-size // tile) for size in conv.sizes)
-    margins = [(before, n * tile + 2 - size - before) for (before, _), n, size in zip(conv.padding, (down, across), x.shape[1:3], strict=True)]
+    margins = [
+        (before, n * tile + 2 - size - before)
+        for (before, _), n, size in zip(conv.padding, (down, across), x.shape[1:3], strict=True)
+    ]
     x = lax.optimization_barrier(conv._replace(padding=tuple(margins)).padded(x))
     for axis, count in ((1, down), (2, across)):
         at = 2 * axis - 1
-        x = lax.optimization_barrier(_mixed(image, [lax.slice_in_dim(x, n, n + (count - 1) * tile + 1, tile, at) for n in range(span)], axis - 1))
+        x = lax.optimization_barrier(
+            _mixed(image, [lax.slice_in_dim(x, n, n + (count - 1) * tile + 1, tile, at) for n in range(span)], axis - 1)
+        )
     weights = _both_ways(kernel, w).reshape(span**2, *w.shape[2:])
     y = jnp.matmul(x.reshape(span**2, -1, x.shape[-1]), weights, precision=conv.precision)
     if FORM[1] == "d":

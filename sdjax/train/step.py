@@ -11,8 +11,10 @@ import numpy as np
 
 from sdjax.ir.graph import Value
 from sdjax.lowering.checks import Check, float_dtype
-from sdjax.lowering.compiling import Jitted
+from sdjax.lowering.derived import Store
+from sdjax.lowering.optimising import Weights, jitted
 from sdjax.lowering.plan import Plan
+from sdjax.rewrites.target import Target
 from sdjax.train.health import is_finite
 from sdjax.train.recipe import Clock, Tree, applied
 from sdjax.train.state import UpdaterState
@@ -40,7 +42,7 @@ class Stepper:
         self._frozen = frozen_weights(plan, state)
         self._layout = state.layout
 
-    def compile(self, arguments: Sequence[Any], guarded: bool) -> Step:
+    def compile(self, arguments: Sequence[Any], guarded: bool, target: Target | None, derived: Store) -> Step:
         """The whole step, for arguments like these. If `guarded`, it is as `health` describes."""
         feed_checks: list[Check] = []
 
@@ -70,17 +72,18 @@ class Stepper:
             )
             return *new, reported, rest, healthy if guarded else None
 
-        compiled = self.jit(step, (*arguments[:2], None, None, None), (0, 1)).compile(*arguments)
+        placing = self.placing((*arguments[:2], None, None, None), (0, 1))
+        compiled = jitted(step, target, Weights(2, self._frozen, derived), **placing).compile(*arguments)
         if any(leaf.dtype.itemsize > 4 for leaf in jax.tree.leaves(arguments)):
             return Step(functools.partial(_call_in_64_bits, compiled), feed_checks)
         return Step(compiled, feed_checks)  # with no argument that JAX might narrow, the call needs no scope
 
-    def jit(self, function: Callable[..., Any], like: Sequence[Arrays | None], donate: tuple[int, ...]) -> Any:
-        """Jit a function whose results lie on the mesh as those of `like` do. For None, every device gets a copy."""
+    def placing(self, like: Sequence[Arrays | None], donate: tuple[int, ...]) -> dict[str, Any]:
+        """The options of `jit` for results that lie on the mesh as `like` does. For None, every device gets a copy."""
         if (layout := self._layout) is None:
-            return Jitted(function, donate_argnums=donate)
+            return {"donate_argnums": donate}
         shardings = tuple(layout.sharding(None) if each is None else [x.sharding for x in each] for each in like)
-        return Jitted(function, donate_argnums=donate, out_shardings=shardings)
+        return {"donate_argnums": donate, "out_shardings": shardings}
 
     def propose(
         self, weights: Arrays, buffers: Arrays, frozen: Arrays, feeds: Arrays, clock: Any, values: Any, grads: Tree

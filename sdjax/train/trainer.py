@@ -11,6 +11,7 @@ from sdjax.ir.dtypes import BFLOAT16
 from sdjax.ir.errors import NonFiniteError
 from sdjax.ir.graph import Value, VariableType
 from sdjax.lowering.checks import verify
+from sdjax.lowering.compiling import Jitted
 from sdjax.lowering.effects import Effects, Update
 from sdjax.lowering.feeds import prepare
 from sdjax.lowering.frame import Mode
@@ -179,7 +180,9 @@ class Trainer:
             def run(part: Callable[..., Any], like: Sequence[Any], donate: tuple[int, ...], *arguments: Any) -> Any:
                 purpose = (part.__name__, state.optimizer.recipe, state.layout, mode, len(losses))
                 with runtime.scope(plan):
-                    jitted = runtime.executables.find(plan, purpose, *inputs, lambda: stepper.jit(part, like, donate))
+                    jitted = runtime.executables.find(
+                        plan, purpose, *inputs, lambda: Jitted(part, **stepper.placing(like, donate))
+                    )
                     return jitted(*arguments)
 
             weights, frozen = self._weights(plan, state)
@@ -264,7 +267,10 @@ class Trainer:
                 stepper = Stepper(plan, len(losses), program(plan, inputs.fixed, mode), state)
                 placed = runtime.feeds(plan, inputs.feeds)
                 return stepper.compile(
-                    (weights, state.buffers, frozen, placed, _clock(config), self._health_at_first), guarded
+                    (weights, state.buffers, frozen, placed, _clock(config), self._health_at_first),
+                    guarded,
+                    mode.target,
+                    runtime.derived,
                 )
 
             step = runtime.executables.find(plan, (config._recipe, state.layout, mode, guarded), *inputs, make)

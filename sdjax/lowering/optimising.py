@@ -1,0 +1,124 @@
+"""Where the optimiser meets a traced function: before JAX differentiates it, and before XLA compiles it."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import jaxpr_as_fun
+
+from sdjax.lowering.compiling import Jitted, caching, current_disk
+from sdjax.lowering.derived import DerivedWeights, Store
+from sdjax.lowering.effects import Update
+from sdjax.lowering.waiting import waiting
+from sdjax.rewrites.hoisting import hoist
+from sdjax.rewrites.pipeline import optimise
+from sdjax.rewrites.target import Job, Target
+from sdjax.rewrites.trace import Trace, flatten, is_ordinary, size_in_bytes
+
+# What is derived from weights lies beside them, and may be as large. A model beyond this keeps its memory instead.
+MOST_BYTES_TO_DERIVE_FROM = 2 << 30
+
+
+class Weights(NamedTuple):
+    """The argument of a function that is a list of stored tensors, which seldom change."""
+
+    position: int
+    names: Sequence[Hashable]
+    store: Store
+
+
+def differentiable(function: Callable[..., Any], target: Target | None) -> Callable[..., Any]:
+    """`function` with the rewrites that any of JAX's transformations can go through."""
+    if target is None or not target.has_passes:
+        return function
+
+    @functools.wraps(function)
+    def optimised(*arguments: Any) -> Any:
+        closed, shapes = jax.make_jaxpr(lambda: function(*arguments), return_shape=True)()
+        if is_ordinary(closed):
+            closed = optimise(flatten(closed, final=False), Job(target, final=False)).closed()
+        return jax.tree.structure(shapes).unflatten(jaxpr_as_fun(closed)())
+
+    return optimised
+
+
+def jitted(
+    function: Callable[..., Any], target: Target | None, weights: Weights | None = None, **options: Any
+) -> "Jitted | Optimised":
+    return Jitted(function, **options) if target is None else Optimised(function, target, weights, options)
+
+
+class Rewritten(NamedTuple):
+    function: Callable[..., Any]
+    once: Trace | None  # if there is one, the list of weights is to be replaced by its results
+
+
+def rewritten(function: Callable[..., Any], arguments: Sequence[Any], job: Job, weights: Weights | None) -> Rewritten:
+    """`function` for arguments like these, which nobody will differentiate."""
+    closed, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+    if not is_ordinary(closed):
+        return Rewritten(function, None)
+    trace = flatten(closed, final=True)
+    inputs = list(jax.tree.structure(tuple(arguments)).unflatten(trace.inputs))
+    stored = [] if weights is None else inputs[weights.position]
+    steady = [] if weights is None else _steady(stored, weights.names, shapes)
+    trace = optimise(replace(trace, weights=frozenset(stored[position] for position in steady)), job)
+    once = None
+    if weights is not None and (parts := hoist(trace)):
+        read = parts.rest.uses()
+        inputs[weights.position] = [*(var for var in stored if var in read), *parts.derived]
+        trace = replace(parts.rest, inputs=jax.tree.leaves(inputs))
+        once = replace(parts.once, inputs=stored, outputs=inputs[weights.position])
+    structure = jax.tree.structure(shapes)
+
+    def run(*arguments: Any) -> Any:
+        return structure.unflatten(trace(*jax.tree.leaves(arguments)))
+
+    run.__name__ = getattr(function, "__name__", "run")
+    return Rewritten(run, once)
+
+
+def _steady(stored: Sequence[Any], names: Sequence[Hashable], results: Any) -> list[int]:
+    """The positions of the weights that the program does not assign to."""
+    if sum(map(size_in_bytes, stored)) > MOST_BYTES_TO_DERIVE_FROM:
+        return []
+    leaves = jax.tree.leaves(results, is_leaf=lambda each: isinstance(each, Update))
+    assigned = {each.value for each in leaves if isinstance(each, Update)}
+    return [position for position, name in enumerate(names) if name not in assigned]
+
+
+class Optimised:
+    """As `Jitted`, for a function that is rewritten when it first meets its arguments."""
+
+    __slots__ = ("__weakref__", "_derived", "_disk", "_function", "_jitted", "_options", "_target", "_weights")
+
+    def __init__(
+        self, function: Callable[..., Any], target: Target, weights: Weights | None, options: dict[str, Any]
+    ) -> None:
+        self._function, self._target, self._weights, self._options = function, target, weights, options
+        self._disk = current_disk()
+        self._jitted: Jitted | None = None
+        self._derived: DerivedWeights | None = None
+
+    def __call__(self, *arguments: Any) -> Any:
+        run = self._jitted or self._rewrite(arguments)
+        return run(*arguments) if self._derived is None else run(*self._derived.among(arguments))
+
+    def compile(self, *arguments: Any) -> Callable[..., Any]:
+        """The executable, ahead of any call."""
+        run = self._jitted or self._rewrite(arguments)
+        if (derived := self._derived) is None:
+            return run.compile(*arguments)
+        compiled = run.compile(*derived.among(arguments))
+        return lambda *arguments: compiled(*derived.among(arguments))
+
+    def _rewrite(self, arguments: Sequence[Any]) -> Jitted:
+        weights = self._weights
+        with waiting("optimising"), caching(self._disk):
+            function, once = rewritten(self._function, arguments, Job(self._target, final=True), weights)
+            if once is not None and weights is not None:
+                self._derived = DerivedWeights(once, *weights)
+            self._jitted = Jitted(function, **self._options)
+        return self._jitted

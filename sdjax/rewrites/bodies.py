@@ -1,0 +1,34 @@
+"""Optimising what branches, loops and rematerialised segments run."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from jax.extend import core
+
+from sdjax.rewrites.primitives import CONVOLUTION, POOLS
+from sdjax.rewrites.target import Job
+from sdjax.rewrites.trace import Equation, Trace, flatten
+
+_BODIES = {"scan": "jaxpr", "while": "body_jaxpr", "cond": "branches", "checkpoint": "jaxpr", "remat2": "jaxpr"}
+_WORTH = (CONVOLUTION, *POOLS, *_BODIES)
+
+
+def in_bodies(trace: Trace, job: Job, optimise: Callable[[Trace, Job], Trace]) -> Trace:
+    def body(jaxpr: Any) -> Any:
+        closed = jaxpr if isinstance(jaxpr, core.ClosedJaxpr) else core.ClosedJaxpr(jaxpr, [])
+        if closed.consts or not (inner := flatten(closed, job.final)).has(*_WORTH):
+            return jaxpr
+        if (inner := optimise(inner, job)).constants:  # which a body may not have
+            return jaxpr
+        return inner.closed() if closed is jaxpr else inner.closed().jaxpr
+
+    def with_bodies(equation: Equation) -> Equation:
+        if (name := _BODIES.get(equation.primitive.name)) is None:
+            return equation
+        old = equation.params[name]
+        return equation.replace(
+            params=equation.params | {name: tuple(map(body, old)) if isinstance(old, tuple) else body(old)}
+        )
+
+    return replace(trace, equations=list(map(with_bodies, trace.equations))) if trace.has(*_BODIES) else trace
