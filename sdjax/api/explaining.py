@@ -9,10 +9,14 @@ from sdjax.api.editing import Editing
 from sdjax.api.summary import Text, columns
 from sdjax.api.tensors import flatten_names
 from sdjax.ir.errors import ArgumentError, did_you_mean, listing
+from sdjax.ir.graph import Value
 from sdjax.kernels.custom import read_platforms
 from sdjax.lowering.explain import ExplainedNode, explain, platform_of
+from sdjax.lowering.plan import Plan
+from sdjax.lowering.preview import Rewrites, grouped, previewed
 from sdjax.ops.choosing import KERNELS, Setting
 from sdjax.ops.custom import PREFIX
+from sdjax.rewrites.target import Target
 
 if TYPE_CHECKING:
     from sdjax.api.samediff import SameDiff
@@ -24,10 +28,12 @@ class Explanation(Text):
     Attributes:
         platform: What it holds for.
         nodes: Its rows, by the name of each node's first result.
+        rewrites: For each rewrite that the optimiser makes, the nodes that it changes.
     """
 
     platform: str
     nodes: Mapping[str, ExplainedNode]
+    rewrites: Mapping[str, list[str]]
 
 
 class Explaining(Editing):
@@ -55,7 +61,9 @@ class Explaining(Editing):
     def explain(
         self, feeds: Mapping[Any, Any] | None = None, outputs: Any = None, *, platform: str | None = None
     ) -> Explanation:
-        """How each node that `outputs` need is computed, and why. Nothing is compiled or run.
+        """How each node that `outputs` need is computed and why, and what the optimiser rewrites in `output`.
+
+        Nothing is compiled or run.
 
         Args:
             feeds: Arrays or `jax.ShapeDtypeStruct`s for any of the placeholders, where a choice rests on open sizes.
@@ -68,9 +76,21 @@ class Explaining(Editing):
         wanted = sd._wanted(None if outputs is None else flatten_names(outputs))
         plan = self._runtime.plan(tuple(wanted.values()))
         nodes = explain(self._graph, plan, sd._fed(feeds), self._kernel_setting(), platform)
-        explanation = Explanation(_table(nodes, platform))
-        explanation.platform, explanation.nodes = platform, nodes
+        heading, rewrites = self._rewrites(plan, sd._fed(feeds), platform)
+        explanation = Explanation(_table(nodes, platform, heading, rewrites))
+        explanation.platform, explanation.nodes, explanation.rewrites = platform, nodes, rewrites
         return explanation
+
+    def _rewrites(self, plan: Plan, fed: Mapping[Value, Any], platform: str) -> tuple[str, Rewrites]:
+        runtime = self._runtime
+        if not runtime.optimize:
+            return "Rewrites are off", {}
+        target = Target(platform, rounding=runtime.optimize is True)
+        if (found := previewed(runtime, plan, fed, target)) is not None:
+            guessed = [value for value in plan.placeholders if value not in fed and value.type.size is None]
+            return "Rewrites" + (", with 1 for each open size" if guessed else ""), found
+        made = grouped(runtime.derived.notes) if platform == platform_of(runtime) else {}
+        return "Rewrites, which only a run can tell here, in the runs so far", made
 
     def _kernel_setting(self) -> Setting:
         return cast(Setting, self._runtime.kernels)
@@ -87,9 +107,15 @@ def _kernel_name(given: Any) -> str:
     return kernel.name
 
 
-def _table(nodes: Mapping[str, ExplainedNode], platform: str) -> str:
+def _table(nodes: Mapping[str, ExplainedNode], platform: str, heading: str, rewrites: Rewrites) -> str:
     kernels = sum(node.implementation == "kernel" for node in nodes.values())
     note = ", which a CPU interprets" if kernels and platform == "cpu" else ""
     rows = [("name", "op", "runs as", "why")]
     lines = columns(rows + [(name, node.op, node.implementation, node.reason) for name, node in nodes.items()])
-    return "\n".join([f"On {platform}: {len(nodes):,} ops, {kernels:,} of them as Pallas kernels{note}", "", *lines])
+    made = (
+        columns([(name, f"{len(changed):,}", listing(changed, 3)) for name, changed in rewrites.items()])
+        if rewrites
+        else []
+    )
+    first = f"On {platform}: {len(nodes):,} ops, {kernels:,} of them as Pallas kernels{note}"
+    return "\n".join([first, "", *lines, "", f"{heading}:{'' if made else ' none'}", *made])

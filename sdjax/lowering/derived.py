@@ -35,6 +35,7 @@ class Store:
 
     arrays: WeakValueDictionary[Hashable, _Derived] = field(default_factory=WeakValueDictionary)
     programs: WeakValueDictionary[Hashable, Jitted] = field(default_factory=WeakValueDictionary)  # layers repeat
+    notes: dict[tuple[str, str], None] = field(default_factory=dict)  # the rewrites that were made, and their nodes
 
     def find(self, trace: Trace, names: Sequence[Hashable]) -> _Derived:
         def derive(*weights: Any) -> Any:

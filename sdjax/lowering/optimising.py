@@ -14,7 +14,7 @@ from sdjax.lowering.effects import Update
 from sdjax.lowering.waiting import waiting
 from sdjax.rewrites.hoisting import hoist
 from sdjax.rewrites.pipeline import optimise
-from sdjax.rewrites.target import Job, Target
+from sdjax.rewrites.target import Job, Target, noting
 from sdjax.rewrites.trace import Trace, flatten, is_ordinary, size_in_bytes
 
 # What is derived from weights lies beside them, and may be as large. A model beyond this keeps its memory instead.
@@ -116,9 +116,11 @@ class Optimised:
 
     def _rewrite(self, arguments: Sequence[Any]) -> Jitted:
         weights = self._weights
-        with waiting("optimising"), caching(self._disk):
+        with waiting("optimising"), caching(self._disk), noting() as notes:
             function, once = rewritten(self._function, arguments, Job(self._target, final=True), weights)
             if once is not None and weights is not None:
                 self._derived = DerivedWeights(once, *weights)
             self._jitted = Jitted(function, **self._options)
+        if weights is not None:
+            weights.store.notes.update(dict.fromkeys(notes))
         return self._jitted

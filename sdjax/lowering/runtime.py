@@ -325,6 +325,7 @@ class Runtime:
         self._plans.entries.clear()
         self._traceable.entries.clear()
         self.executables.entries.clear()
+        self.derived.notes.clear()
         self._revision = self.graph.revision
 
     def _reachable(self, value: Value, array: Any) -> Any:

@@ -1,4 +1,4 @@
-"""(x - mean) / sqrt(variance + epsilon), as PyTorch writes it, or multiplied out with a gain and a bias as Keras does."""
+"""(x - mean) / sqrt(variance + epsilon), as PyTorch writes it, or multiplied out with a gain and a bias."""
 
 from typing import Any
 
