@@ -92,35 +92,32 @@ def _steady(stored: Sequence[Any], names: Sequence[Hashable], results: Any) -> l
 class Optimised:
     """As `Jitted`, for a function that is rewritten when it first meets its arguments."""
 
-    __slots__ = ("__weakref__", "_derived", "_disk", "_function", "_jitted", "_options", "_target", "_weights")
-
     def __init__(
         self, function: Callable[..., Any], target: Target, weights: Weights | None, options: dict[str, Any]
     ) -> None:
         self._function, self._target, self._weights, self._options = function, target, weights, options
         self._disk = current_disk()
-        self._jitted: Jitted | None = None
-        self._derived: DerivedWeights | None = None
+        # By JAX's setting of precision, which the trace takes in.
+        self._made: dict[str | None, tuple[Jitted, DerivedWeights | None]] = {}
 
     def __call__(self, *arguments: Any) -> Any:
-        run = self._jitted or self._rewrite(arguments)
-        return run(*arguments) if self._derived is None else run(*self._derived.among(arguments))
+        run, derived = self._made.get(jax.default_matmul_precision.value) or self._rewrite(arguments)
+        return run(*arguments) if derived is None else run(*derived.among(arguments))
 
     def compile(self, *arguments: Any) -> Callable[..., Any]:
         """The executable, ahead of any call."""
-        run = self._jitted or self._rewrite(arguments)
-        if (derived := self._derived) is None:
+        run, derived = self._rewrite(arguments)
+        if derived is None:
             return run.compile(*arguments)
         compiled = run.compile(*derived.among(arguments))
         return lambda *arguments: compiled(*derived.among(arguments))
 
-    def _rewrite(self, arguments: Sequence[Any]) -> Jitted:
+    def _rewrite(self, arguments: Sequence[Any]) -> tuple[Jitted, DerivedWeights | None]:
         weights = self._weights
-        with waiting("optimising"), caching(self._disk), noting() as notes:
+        with waiting("tracing"), caching(self._disk), noting() as notes:
             function, once = rewritten(self._function, arguments, Job(self._target, final=True), weights)
-            if once is not None and weights is not None:
-                self._derived = DerivedWeights(once, *weights)
-            self._jitted = Jitted(function, **self._options)
+            made = Jitted(function, **self._options), DerivedWeights(once, *weights) if once and weights else None
         if weights is not None:
             weights.store.notes.update(dict.fromkeys(notes))
-        return self._jitted
+        self._made[jax.default_matmul_precision.value] = made
+        return made

@@ -44,6 +44,12 @@ class Inputs(NamedTuple):
     fixed: Arrays
 
 
+class _Last(NamedTuple):
+    stamp: Any
+    plan: Plan
+    run: Callable[..., Any]
+
+
 def program(plan: Plan, fixed: Arrays, mode: Mode) -> Callable[..., tuple[list[Any], Effects]]:
     """The plan as a function of lists of its weights and its feeds, ready for `jit` or `grad`."""
 
@@ -109,16 +115,48 @@ class Runtime:
         self._driven: WeakSet[Plan] = WeakSet()  # the plans that were found to need it
         self._revision = graph.revision
         self._placed_on = device
+        self._last: _Last | None = None
 
     def output(self, outputs: tuple[Value, ...], fed: Mapping[Value, Any], training: bool = False) -> list[HostArray]:
         """The values of `outputs`, as NumPy arrays that belong to the caller."""
+        if (results := self._again(outputs, fed, training)) is not None:
+            return results
         plan, mode = self.plan(outputs, fed), self.mode(training)
         if plan.differentiates_unbounded:
             results = self.run(plan, self.inputs(plan, fed, mode), mode)
         elif plan.unstaged:
             results = self._drive(plan.unstaged, self._staged(plan.unstaged, fed, mode), mode)
         else:
-            results = self._run_or_drive(plan, self._staged(plan, fed, mode), mode)
+            results = self._run_or_drive(plan, inputs := self._staged(plan, fed, mode), mode)
+            self._remember(plan, fed, inputs, mode)
+        return [self.result(result) for result in results]
+
+    def _remember(self, plan: Plan, fed: Mapping[Value, Any], inputs: Inputs, mode: Mode) -> None:
+        """Keep what was looked up for this run, if its program depends on nothing but the shapes of NumPy feeds."""
+        plain = not (plan.fixed or plan.random or plan.textual or self.layout or plan in self._driven)
+        if plain and all(fed.get(value) is inputs.feeds[value] is not None for value in plan.feeds):
+            with self.lock:
+                if self._revision == self.graph.revision and self.plan(plan.outputs, fed) is plan:
+                    run = self.executables.entries.get((plan, mode, signature_of(plan, *inputs)))
+                    stamp = self._stamp(plan.outputs, fed, mode.training)
+                    self._last = _Last(stamp, plan, run) if run and stamp else None
+
+    def _stamp(self, outputs: tuple[Value, ...], fed: Mapping[Value, Any], training: bool) -> Any:
+        feeds = [(value, x.shape, x.dtype) for value, x in fed.items() if type(x) is np.ndarray]
+        return len(feeds) == len(fed) and (outputs, training, self.graph.revision, self.layout, feeds)
+
+    def _again(self, outputs: tuple[Value, ...], fed: Mapping[Value, Any], training: bool) -> list[HostArray] | None:
+        """A run like the last, with nothing looked up: on a small graph that takes longer than the run."""
+        with self.lock:
+            if (last := self._last) is None or last.stamp != self._stamp(outputs, fed, training):
+                return None
+            plan = last.plan
+            with self.scope(plan):
+                results, effects = last.run(self.weights(plan.weights), [fed[value] for value in plan.feeds])
+                if effects.updates:
+                    self.commit(effects, fed)
+        if effects.checks:
+            verify(effects.checks, fed)
         return [self.result(result) for result in results]
 
     @staticmethod
@@ -243,7 +281,7 @@ class Runtime:
         verify(effects.checks, inputs.feeds)  # this waits for the device, and other threads need not
         return results
 
-    def commit(self, effects: Effects, feeds: Arrays) -> None:
+    def commit(self, effects: Effects, feeds: Mapping[Value, Any]) -> None:
         """Store what a run assigned, unless one of its checks fails."""
         verify(effects.checks, feeds)
         for update in effects.updates:
@@ -326,6 +364,7 @@ class Runtime:
         self._traceable.entries.clear()
         self.executables.entries.clear()
         self.derived.notes.clear()
+        self._last = None
         self._revision = self.graph.revision
 
     def _reachable(self, value: Value, array: Any) -> Any:
