@@ -15,7 +15,7 @@ from sdjax.rewrites.target import Job
 from sdjax.rewrites.trace import Atom, Equation, Trace
 
 _MOST_TAPS = 27
-_RULE = "_maximum"  # the function that gives the ops' max pools their gradient
+_RULE = "window_maxima"  # the function that gives the ops' max pools their gradient
 
 
 class _Window(NamedTuple):
