@@ -7,25 +7,32 @@ from sdjax.rewrites.bodies import in_bodies
 from sdjax.rewrites.dead_code import without_dead_code
 from sdjax.rewrites.depthwise import unroll_depthwise
 from sdjax.rewrites.layout import put_channels_last
+from sdjax.rewrites.narrow import widen_narrow_convolutions
+from sdjax.rewrites.operands import order_operands
 from sdjax.rewrites.panels import use_panels
 from sdjax.rewrites.pointwise import convolutions_as_products
 from sdjax.rewrites.pooling import open_max_pools, unroll_pools
-from sdjax.rewrites.recurrence import sum_after_loops
+from sdjax.rewrites.recurrence import keep_less, sum_after_loops
 from sdjax.rewrites.siblings import merge_siblings
 from sdjax.rewrites.subexpressions import merge_subexpressions
 from sdjax.rewrites.target import Job
 from sdjax.rewrites.trace import Trace
+from sdjax.rewrites.upsampling import split_into_phases
 from sdjax.rewrites.winograd import use_winograd
 
 Pass = Callable[[Trace, Job], Trace]
 
 # Each of these picks a form that was timed on a CPU. Elsewhere XLA has libraries and choices of its own.
 _MEASURED: list[Pass] = [
+    keep_less,
     sum_after_loops,
+    order_operands,
     open_max_pools,
     put_channels_last,
     fold_batch_norms,
+    split_into_phases,
     use_winograd,
+    widen_narrow_convolutions,
     unroll_depthwise,
     convolutions_as_products,
     unroll_pools,

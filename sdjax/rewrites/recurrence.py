@@ -1,21 +1,19 @@
-"""The gradient of a recurrent layer's weights as one product after the loop.
-
-Going back through a scan, JAX adds a small product to that gradient at every step, and so reads and writes all of it.
-Here the steps give their operands instead, and one product sums over the steps and the batch together.
-"""
+"""Faster gradients for recurrent layers, which are scans that multiply by weights at every step."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import jax
 from jax import lax
 
 from sdjax.rewrites.dead_code import without_dead_code
 from sdjax.rewrites.editor import Editor, rewrite
 from sdjax.rewrites.primitives import PRODUCT, is_float32
 from sdjax.rewrites.target import Job
-from sdjax.rewrites.trace import Atom, Equation, Trace, Var, flatten, is_literal, scan_sizes, size_in_bytes
+from sdjax.rewrites.trace import Atom, Equation, Trace, Var, flatten, fresh, is_literal, scan_sizes, size_in_bytes
 
 _MOST_BYTES = 256 << 20  # that the steps may give for one sum
+_COSTLY = ("logistic", "tanh", "exp", "erf", "log", "log1p", "rsqrt")
 
 
 class _Sum(NamedTuple):
@@ -26,6 +24,8 @@ class _Sum(NamedTuple):
 
 
 def sum_after_loops(trace: Trace, job: Job) -> Trace:
+    """Going back through a scan, JAX adds a small product to the weights' gradient at every step, and so reads and
+    writes all of it. Here the steps give their operands, and one product sums over steps and batch together."""
     return rewrite(trace, job, _rule, "scan") if job.final else trace
 
 
@@ -41,11 +41,11 @@ def _rule(edit: Editor, equation: Equation) -> list[Atom] | None:
     if not sums:
         return None
     edit.note("recurrent gradient as one product")
+    body, turned = _with_weights_turned(body, constants)
 
     def loop(*operands: Any) -> list[Any]:
-        return _scan(
-            body, sums, operands[:constants], operands[constants:][:carried], operands[constants + carried :], params
-        )
+        fixed = [*(lax.optimization_barrier(operands[n].T) for n in turned), *operands[:constants]]
+        return _scan(body, sums, fixed, operands[constants:][:carried], operands[constants + carried :], params)
 
     return edit.emit(loop, *equation.invars)
 
@@ -63,24 +63,73 @@ def _sum(before: Var, after: Var, makers: dict[Var, Equation]) -> _Sum | None:
     return _Sum(maker, order)
 
 
+def _with_weights_turned(body: Trace, constants: int) -> tuple[Trace, list[int]]:
+    """A body that first takes the transposes of those constants that it would transpose at every step, and which."""
+    places = {var: n for n, var in enumerate(body.inputs[:constants]) if var.aval.ndim == 2}
+    turned: dict[int, Var] = {}
+
+    def straightened(equation: Equation) -> Equation:
+        if equation.primitive.name != PRODUCT or is_literal(w := equation.invars[1]) or w not in places:
+            return equation
+        (left, right), batch = equation.params["dimension_numbers"]
+        if tuple(right) != (1,) or batch[0]:
+            return equation
+        operands = [equation.invars[0], turned.setdefault(places[w], fresh(w, w.aval.shape[::-1]))]
+        return equation.replace(invars=operands, params=equation.params | {"dimension_numbers": ((left, (0,)), batch)})
+
+    equations = list(map(straightened, body.equations))
+    return replace(body, inputs=[*turned.values(), *body.inputs], equations=equations), list(turned)
+
+
 def _scan(body: Trace, sums: dict[int, _Sum], constants: Any, firsts: Any, rows: Any, params: Any) -> list[Any]:
     kept = [n for n in range(len(firsts)) if n not in sums]
     operands = [atom for each in sums.values() for atom in each.product.invars]
-    step = without_dead_code(
-        replace(body, outputs=[*(body.outputs[n] for n in kept), *body.outputs[len(firsts) :], *operands])
-    )
+    # What the loop was given row by row, or gives anyway, need not be stacked again.
+    stacked = dict(zip(body.inputs[len(constants) + len(firsts) :], rows, strict=True))
+    results = body.outputs[len(firsts) :]
+    more = [var for var in dict.fromkeys(operands) if var not in stacked and not any(var is x for x in results)]
+    step = without_dead_code(replace(body, outputs=[*(body.outputs[n] for n in kept), *results, *more]))
 
     def advance(state: list[Any], row: Any) -> tuple[list[Any], list[Any]]:
         carried = dict(enumerate(firsts)) | dict(zip(kept, state, strict=True))
-        results = step(*constants, *carried.values(), *row)
-        return results[: len(kept)], results[len(kept) :]
+        found = step(*constants, *carried.values(), *row)
+        return found[: len(kept)], found[len(kept) :]
 
-    options = {name: params[name] for name in ("length", "reverse", "unroll")}
-    state, stacked = lax.scan(advance, [firsts[n] for n in kept], rows, **options)
-    lasts, given = dict(zip(kept, state, strict=True)), iter(stacked[-len(operands) :])
+    state, given = lax.scan(advance, [firsts[n] for n in kept], rows, **_options(params))
+    stacked |= {atom: array for atom, array in zip((*results, *more), given, strict=True) if not is_literal(atom)}
+    lasts = dict(zip(kept, state, strict=True))
     for n, (product, order) in sums.items():
         summed, batch = ([[axis + 1 for axis in axes] for axes in pair] for pair in product.params["dimension_numbers"])
         numbers = tuple((0, *axes) for axes in summed), tuple(map(tuple, batch))
-        total = lax.dot_general(next(given), next(given), numbers, product.params["precision"])
+        total = lax.dot_general(*(stacked[var] for var in product.invars), numbers, product.params["precision"])
         lasts[n] = firsts[n] + (total if order is None else lax.transpose(total, order))
-    return [*(lasts[n] for n in range(len(firsts))), *stacked[: -len(operands)]]
+    return [*(lasts[n] for n in range(len(firsts))), *given[: len(results)]]
+
+
+def _options(params: Any) -> dict[str, Any]:
+    return {name: params[name] for name in ("length", "reverse", "unroll")}
+
+
+def keep_less(trace: Trace, job: Job) -> Trace:
+    def rule(edit: Editor, equation: Equation) -> list[Atom] | None:
+        params, (constants, carried) = equation.params, scan_sizes(equation)
+        body = flatten(params["jaxpr"], final=False)
+        if not body.has(PRODUCT):
+            return None
+
+        def loop(*operands: Any) -> list[Any]:
+            def advance(state: Any, row: Any) -> Any:
+                found = body(*operands[:constants], *state, *row)
+                return found[:carried], found[carried:]
+
+            advance = jax.checkpoint(
+                advance, prevent_cse=False, policy=lambda p, *a, **k: p.name in (*_COSTLY, PRODUCT)
+            )
+            state, given = lax.scan(
+                advance, list(operands[constants:][:carried]), operands[constants + carried :], **_options(params)
+            )
+            return [*state, *given]
+
+        return edit.emit(loop, *equation.invars)
+
+    return trace if job.final else rewrite(trace, job, rule, "scan")

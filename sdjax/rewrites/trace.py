@@ -125,6 +125,10 @@ def _called(equation: Equation, final: bool) -> Any:
     if name == "jit":
         shardings = (*params["in_shardings"], *params["out_shardings"])
         return None if any(isinstance(each, jax.sharding.Sharding) for each in shardings) else params["jaxpr"]
+    if final and name in ("checkpoint", "remat2") and not params["prevent_cse"]:
+        return (
+            params["jaxpr"] if isinstance(params["jaxpr"], core.ClosedJaxpr) else core.ClosedJaxpr(params["jaxpr"], [])
+        )
     return params["call_jaxpr"] if final and name in _WITH_OWN_GRADIENTS else None
 
 
