@@ -2,6 +2,8 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+from sdjax.lowering.runtime import Runtime
+
 # Two devices, so that `device=` and sharding can be tested on any machine.
 jax.config.update("jax_num_cpu_devices", 2)
 # An op that leans on JAX's implicit promotion would give other dtypes in the two 64-bit modes.
@@ -10,9 +12,12 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run every case, and not the fixed sample")
+    parser.addoption("--no-optimize", action="store_true", help="run every graph as with optimize=False")
 
 
 def pytest_configure(config):
+    if config.getoption("--no-optimize"):
+        Runtime.target = lambda _: None
     settings.register_profile(
         "sdjax",
         derandomize=True,
