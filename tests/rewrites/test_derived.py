@@ -73,7 +73,7 @@ def test_outputs_follow_training_and_a_frozen_weight_is_prepared_once():
 def test_a_graph_that_assigns_sees_its_new_weights():
     sd = sdjax.SameDiff()
     w = sd.var("w", W)
-    y, stored = sd.placeholder("x", (3, 80)) @ sd.math.tanh(w), sd.op("assign_variable", w, sd.math.sin(w))
+    y, stored = sd.placeholder("x", (3, 80)) @ sd.math.tanh(w), sd.assign_variable(w, sd.math.sin(w))
     expected = W
     for _ in range(3):
         assert_near(sd.output({"x": X}, [y, stored])[y], X @ np.tanh(expected))
