@@ -118,4 +118,4 @@ def _table(nodes: Mapping[str, ExplainedNode], platform: str, heading: str, rewr
         else []
     )
     first = f"On {platform}: {len(nodes):,} ops, {kernels:,} of them as Pallas kernels{note}"
-    return "\n".join([first, "", *lines, "", f"{heading}:{'' if made else ' none'}", *made])
+    return "\n".join([first, "", f"{heading}:{'' if made else ' none'}", *made, "", *lines])

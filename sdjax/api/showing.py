@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import jax
 
@@ -14,6 +14,7 @@ from sdjax.api.summary import headline, summary
 from sdjax.api.tensors import flatten_names
 from sdjax.ir.errors import ArgumentError, count
 from sdjax.lowering.compiling import Program, recording
+from sdjax.lowering.function import GraphFunction
 
 
 class Showing(Running):
@@ -71,6 +72,8 @@ class Showing(Running):
         if not isinstance(shapes, Mapping | None):
             raise ArgumentError(f"shapes must be a dict by placeholder, not {shapes!r}.")
         plan, platforms = self._runtime.plan(tuple(wanted.values())), platforms and flatten_names(platforms)
+        if platforms:
+            cast(GraphFunction, function)._export_for(platforms)
         return exported(lambda feeds: function(params, feeds), plan, self._fed(shapes), platforms)
 
     def __repr__(self) -> str:

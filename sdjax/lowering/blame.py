@@ -84,4 +84,4 @@ def span(role: str, value: Value, found: Any) -> str:
     if len(arrays := _numbers(found)) != 1 or kind_of(arrays[0].dtype) == "c":
         return ""
     with np.errstate(invalid="ignore"):
-        return f"\n  {role} {printable(value.name)} runs from {arrays[0].min()} to {arrays[0].max()}"
+        return f"\n  {role} {printable(value.name)} runs from {arrays[0].min()!s} to {arrays[0].max()!s}"

@@ -2,22 +2,24 @@
 computed again when one of its weights is another array."""
 
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakValueDictionary
 
 import jax
+import numpy as np
 
 from sdjax.lowering.compiling import Jitted
 from sdjax.rewrites.hoisting import each_output
+from sdjax.rewrites.moving import moved, only_moves
 from sdjax.rewrites.subexpressions import structure
 from sdjax.rewrites.trace import Trace
 
 
 @dataclass(eq=False)
 class _Derived:
-    program: Jitted
+    program: Callable[..., Any]
     sources: Sequence[Any] | None = None
     array: Any = None
 
@@ -43,7 +45,13 @@ class Store:
 
         key = structure(trace)
         program = self.programs.setdefault(key, Jitted(derive))
-        return self.arrays.setdefault((key, *names), _Derived(program))
+
+        def move(*weights: Any) -> Any:
+            if weights[0].device.platform != "cpu":
+                return program(*weights)
+            return jax.device_put(np.array(moved(trace, weights)[0], order="C"), weights[0].device)
+
+        return self.arrays.setdefault((key, *names), _Derived(move if only_moves(trace) else program))
 
 
 class DerivedWeights:

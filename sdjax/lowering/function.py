@@ -37,15 +37,12 @@ class GraphFunction:
         training: bool,
         return_state: bool,
         max_iterations: int | None = None,
-        optimize: bool = True,
     ) -> None:
         graph = runtime.graph
         self.__name__ = "graph_function"  # JAX's transformations name their results by it
         self._names, self._name_of, self._narrow = list(outputs), name_of, narrow
         self._plan = runtime.plan(tuple(outputs.values()))
         self._mode, self._device = runtime.mode(training, reverse=True), runtime.device
-        if not optimize:
-            self._mode = self._mode._replace(target=None)
         if max_iterations is not None:
             bound = count(max_iterations, "max_iterations", least=0)
             self._mode = self._mode._replace(bounds=(bound,) * len(self._plan.unbounded))
@@ -73,6 +70,11 @@ class GraphFunction:
     def initial_params(self, runtime: Runtime) -> dict[str, jax.Array]:
         """Copies of the variables, which the caller may donate and which `fit` will not."""
         return {name: self._place(value, runtime.read(value)) for name, value in self._variables.items()}
+
+    def _export_for(self, platforms: Sequence[str]) -> None:
+        """Keep the rewrites for the graph's own platform from any other. Call this before the function."""
+        if self._mode.target and set(platforms) != {self._mode.target.platform}:
+            self._mode = self._mode._replace(target=None)
 
     def __call__(
         self,

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from sdjax.rewrites.dead_code import without_dead_code
 from sdjax.rewrites.target import note
 from sdjax.rewrites.trace import Equation, Trace, Var, node_of, variables
@@ -40,7 +42,7 @@ def _worth_keeping(trace: Trace) -> set[Var]:
     worked, worth, total = set[Var](), set[Var](), sum(sizes.values())
     for equation in trace.equations:
         operands = variables(equation.invars)
-        if not varying.isdisjoint(operands):
+        if not varying.isdisjoint(operands) or _is_lookup(equation):
             varying.update(equation.outvars)
         elif size := min(sum(sizes.get(var, 0) for var in operands), total):
             sizes.update(dict.fromkeys(equation.outvars, size))
@@ -49,6 +51,13 @@ def _worth_keeping(trace: Trace) -> set[Var]:
                 if not _spreads(equation):
                     worth.update(var for var in equation.outvars if var.aval.size <= _MOST_GROWTH * size)
     return worth.difference(variables(trace.outputs))  # a result may be stored, and then donated
+
+
+def _is_lookup(equation: Equation) -> bool:
+    """Rows of a table and slices of positions tend to differ with the feeds' shapes, and take next to no time."""
+    if equation.primitive.name in ("gather", "dynamic_slice"):
+        return equation.outvars[0].aval.size <= equation.invars[0].aval.size
+    return equation.primitive.name == "slice" and equation.invars[0].aval.dtype == np.int64
 
 
 def _spreads(equation: Equation) -> bool:
