@@ -13,6 +13,7 @@ from sdjax.ir.graph import Graph, Node, Value, VariableType, ancestors
 from sdjax.ops import OPS
 from sdjax.ops.apply import apply
 from sdjax.ops.context import Context
+from sdjax.passes.substitution import redirect_parameters
 
 ADAPTER = "low_rank_update"
 
@@ -102,7 +103,5 @@ def _redirect(graph: Graph, new: Mapping[Value, Value], spared: Collection[Node]
             pairs = zip(node.inputs, node.params, strict=True)
             inputs = tuple(value if param in _NAMING else new.get(value, value) for value, param in pairs)
             changed[node] = replace(rewired(node, lambda value: new.get(value, value)), inputs=inputs)
-    for value in graph.values:
-        if value.stands_for and value.stands_for[0] in new:
-            value.stands_for = new[value.stands_for[0]], value.stands_for[1]
+    redirect_parameters(graph, new)
     graph.replace_nodes(changed)

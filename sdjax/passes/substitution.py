@@ -20,9 +20,7 @@ def substitute(
         kept = spared.get(node, ())
         if any(value in new and value not in kept for value in node.reads()):
             changed[node] = rewired(node, lambda v, kept=kept: v if v in kept else new.get(v, v))  # type: ignore[misc]
-    for value in graph.values:
-        if value.stands_for and value.stands_for[0] in new:
-            value.stands_for = new[value.stands_for[0]], value.stands_for[1]
+    redirect_parameters(graph, new)
     graph.outputs, graph.losses = ([new.get(value, value) for value in each] for each in (graph.outputs, graph.losses))
     for old, replacement in new.items():
         name = old.name
@@ -32,3 +30,10 @@ def substitute(
     graph.replace_nodes(changed)
     needed = reachable(value for value in graph.values if value not in doubtful)
     graph.replace_nodes({node: None for node in graph.nodes if needed.isdisjoint(node.outputs)})
+
+
+def redirect_parameters(graph: Graph, new: Mapping[Value, Value]) -> None:
+    """Have the loop variables and rows that start as a key of `new` start as its value."""
+    for value in graph.values:
+        if value.stands_for and value.stands_for[0] in new:
+            value.stands_for = new[value.stands_for[0]], value.stands_for[1]

@@ -1,1 +1,1 @@
-"""The native file format and the writers. No format is written yet."""
+"""The native file format, and the writers of the others."""

@@ -1,30 +1,24 @@
 """The bodies of ops that have no rule: a model's own functions, and those of onnx's schemas."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx
 from onnx import defs, helper
 
 from sdjax.importers.limits import Budget
-from sdjax.importers.onnx.order import subgraphs
+from sdjax.importers.onnx.protos import (
+    FunctionKey,
+    defined_key,
+    function_key,
+    nodes_within,
+    type_proto,
+)
+from sdjax.importers.refusals import refuse_attributes
 from sdjax.ir.errors import ModelFileError, UnsupportedError
 from sdjax.ir.types import TensorType
 
 _Schema = Any  # an OpSchema, whose stubs lack all that concerns function bodies
-_Key = tuple[str, str, str]
-
-
-def domain_of(name: str) -> str:
-    return "" if name == "ai.onnx" else name
-
-
-def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
-    return {domain_of(each.domain): each.version for each in imports}
-
-
-def _key(node: onnx.NodeProto) -> _Key:
-    return domain_of(node.domain), node.op_type, node.overload
 
 
 class Library:
@@ -33,26 +27,25 @@ class Library:
     def __init__(self, model: onnx.ModelProto, budget: Budget) -> None:
         budget.require("max_functions", len(model.functions))
         self._budget = budget
-        self._functions: dict[_Key, onnx.FunctionProto] = {}
-        self._sizes: dict[_Key, int] = {}
+        self._functions: dict[FunctionKey, onnx.FunctionProto] = {}
+        self._sizes: dict[FunctionKey, int] = {}
         for function in model.functions:
-            key = domain_of(function.domain), function.name, function.overload
-            if self._functions.setdefault(key, function) != function:
+            if self._functions.setdefault(defined_key(function), function) != function:
                 raise ModelFileError(f"{budget.label} defines the function {function.name!r} twice.")
 
     def find(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
         """The function that a node calls, once it is known that inlining it ends, and within the limit."""
-        if (function := self._functions.get(key := _key(node))) is not None and key not in self._sizes:
+        if (function := self._functions.get(key := function_key(node))) is not None and key not in self._sizes:
             self._measure(key)
         return function
 
-    def _measure(self, first: _Key) -> None:
-        stack, open_ = [first], set[_Key]()
+    def _measure(self, first: FunctionKey) -> None:
+        stack, open_ = [first], set[FunctionKey]()
         while stack:
             if (key := stack[-1]) in self._sizes:
                 stack.pop()
                 continue
-            keys = [_key(node) for node in _within(self._functions[key].node)]
+            keys = [function_key(node) for node in nodes_within(self._functions[key].node)]
             if key in open_:
                 open_.remove(key)
                 self._sizes[key] = sum(self._sizes.get(each, 1) for each in keys)
@@ -62,13 +55,6 @@ class Library:
             if not open_.isdisjoint(keys):
                 raise ModelFileError(f"the function {key[1]!r} of {self._budget.label} calls itself.")
             stack += {each for each in keys if each in self._functions}
-
-
-def _within(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    pending = list(nodes)
-    while pending:
-        yield (node := pending.pop())
-        pending += [inner for graph in subgraphs(node) for inner in graph.node]
 
 
 def find_schema(domain: str, op_type: str, opset: int) -> _Schema | None:
@@ -119,8 +105,7 @@ def schema_body(
 
 def _check_call(schema: _Schema, node: onnx.NodeProto, attributes: Mapping[str, onnx.AttributeProto]) -> None:
     """onnx builds a body in C++, which trusts the node."""
-    if unknown := [name for name in attributes if name not in schema.attributes]:
-        raise UnsupportedError(f"with the attribute {', '.join(map(repr, unknown))}")
+    refuse_attributes([name for name in attributes if name not in schema.attributes])
     for name, declared in schema.attributes.items():
         if attributes[name].type != declared.type.value if name in attributes else declared.required:
             raise ValueError(f"its attribute {name!r} is missing, or of another type")
@@ -131,7 +116,4 @@ def _check_call(schema: _Schema, node: onnx.NodeProto, attributes: Mapping[str, 
 
 
 def _type_proto(t: TensorType | None) -> onnx.TypeProto:
-    if t is None or t.dtype is None:
-        return onnx.TypeProto()
-    tensor = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(t.dtype), None if t.is_list else t.shape)
-    return helper.make_sequence_type_proto(tensor) if t.is_list else tensor
+    return onnx.TypeProto() if t is None or t.dtype is None else type_proto(t.dtype, t.shape, t.is_list)

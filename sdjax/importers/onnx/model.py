@@ -12,18 +12,27 @@ from google.protobuf.message import DecodeError, EncodeError
 from sdjax.importers.foreign import Overrides
 from sdjax.importers.limits import Budget, Limits
 from sdjax.importers.onnx.external import ExternalData
-from sdjax.importers.onnx.functions import Library, opsets_of
-from sdjax.importers.onnx.order import leaves_of, needed_nodes
+from sdjax.importers.onnx.functions import Library
+from sdjax.importers.onnx.order import needed_nodes
+from sdjax.importers.onnx.protos import (
+    SOURCE,
+    fields_but,
+    leaves_of,
+    opsets_of,
+)
 from sdjax.importers.onnx.scopes import Scope
 from sdjax.importers.onnx.tensors import TensorReader, read_axis_names, read_type
 from sdjax.importers.onnx.translation import Translator
+from sdjax.importers.refusals import cannot_import
 from sdjax.importers.source import ModelSource, require_model
-from sdjax.ir.errors import ArgumentError, ModelFileError, UnsupportedError, printable
+from sdjax.ir.errors import ArgumentError, ModelFileError
 from sdjax.ir.graph import Graph, Value, VariableType
 from sdjax.ir.origin import ForeignNode
 from sdjax.ir.types import TensorType
 from sdjax.ops.builder import Builder
 from sdjax.passes.weights import find_weights
+
+_ADVICE = "With outputs=[...], only what those tensors need is imported. With overrides={...}, you can supply an op."
 
 
 def import_model(
@@ -85,13 +94,13 @@ def _translate(translator: Translator, model: onnx.ModelProto, outputs: Sequence
     for translator.index in order:
         translator.node(source.node[translator.index], scope)
     if translator.unsupported:
-        raise UnsupportedError(_report(translator))
+        raise cannot_import(translator.budget.label, translator.unsupported, _ADVICE)
     graph.outputs = list({name: scope.tensors[name] for name in wanted}.values())
     literals = translator.literals
     for value in find_weights(graph, [*translator.initializers, *literals], doubtful=set(literals)):
         value.kind, value.inline = VariableType.VARIABLE, False
     graph.reserved = set()
-    graph.attachments["onnx"] = _outline(model, translator.budget.label)
+    graph.attachments[SOURCE] = _outline(model, translator.budget.label)
     graph.edited()
     return graph
 
@@ -110,24 +119,12 @@ def _allow_feed(value: Value, info: onnx.ValueInfoProto, ir_version: int) -> Non
     value.inline &= ir_version < 4  # until then, every initializer had to be listed
 
 
-def _report(translator: Translator) -> str:
-    lines = [
-        f"  {printable(what)}: {names[0]!r}" + (f" and {len(names) - 1} more" if len(names) > 1 else "")
-        for what, names in sorted(translator.unsupported.items())
-    ]
-    advice = "With outputs=[...], only what those tensors need is imported. With overrides={...}, you can supply an op."
-    return "\n".join([f"{translator.budget.label} has parts that sdjax cannot import:", *lines, advice])
-
-
 def _outline(model: onnx.ModelProto, label: str) -> bytes:
     """The model without the data of its initializers, which the exporter takes from the graph."""
 
-    def fields(message: Any, but: str) -> dict[str, Any]:
-        return {field.name: value for field, value in message.ListFields() if field.name != but}
-
     try:
         tensors = [onnx.TensorProto(name=t.name, data_type=t.data_type, dims=t.dims) for t in model.graph.initializer]
-        graph = onnx.GraphProto(**fields(model.graph, "initializer"), initializer=tensors)
-        return onnx.ModelProto(**fields(model, "graph"), graph=graph).SerializeToString()
+        graph = onnx.GraphProto(**fields_but(model.graph, "initializer"), initializer=tensors)
+        return onnx.ModelProto(**fields_but(model, "graph"), graph=graph).SerializeToString()
     except (ValueError, DecodeError, EncodeError) as error:
         raise ModelFileError(f"{label} is damaged: {error}.") from None

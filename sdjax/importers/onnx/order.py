@@ -1,12 +1,11 @@
 """Checking the structure of an ONNX graph, and finding the nodes that some tensors need."""
 
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 import onnx
 
+from sdjax.importers.onnx.protos import reads_of
 from sdjax.ir.errors import ModelFileError, UnknownNameError, did_you_mean
-
-_GRADIENT = ("ai.onnx.preview.training", "Gradient")  # its attributes name tensors
 
 
 def needed_nodes(
@@ -42,7 +41,7 @@ def needed_nodes(
         elif index not in finished:
             finished[index] = False
             stack.append((index, True))
-            touched.update(reads := list(_reads(node)), node.output)
+            touched.update(reads := reads_of(node), node.output)
             for name in reversed(reads):
                 if (source := producers.get(name)) is not None:
                     stack.append((source, False))
@@ -53,18 +52,6 @@ def needed_nodes(
         elif not finished[index]:
             raise ModelFileError(f"the model has a cycle through the {node.op_type} node {node.name!r}.")
     return order, touched
-
-
-def leaves_of(graph: onnx.GraphProto) -> list[str]:
-    """The names of a graph's initializers, and of those inputs that are none."""
-    stored = [t.name for t in graph.initializer] + [t.values.name for t in graph.sparse_initializer]
-    known = set(stored)
-    return stored + [info.name for info in graph.input if info.name not in known]
-
-
-def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    for attribute in node.attribute:
-        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
 
 
 def _producers(leaves: Iterable[str], nodes: Sequence[onnx.NodeProto]) -> dict[str, int | None]:
@@ -78,18 +65,3 @@ def _producers(leaves: Iterable[str], nodes: Sequence[onnx.NodeProto]) -> dict[s
             raise ModelFileError(f"the model defines the tensor {name!r} twice.")
         producers[name] = index
     return producers
-
-
-def _reads(node: onnx.NodeProto) -> Iterator[str]:
-    """The names that a node reads, and those that its subgraphs take from outside."""
-    pending: list[tuple[onnx.NodeProto, tuple[set[str], ...]]] = [(node, ())]
-    while pending:
-        node, scopes = pending.pop()
-        names = list(node.input)
-        if (node.domain, node.op_type) == _GRADIENT:
-            names += [text.decode(errors="replace") for each in node.attribute for text in (each.s, *each.strings)]
-        yield from (name for name in names if name and not any(name in own for own in scopes))
-        for graph in subgraphs(node):
-            inner = (*scopes, {*leaves_of(graph), *(name for each in graph.node for name in each.output)})
-            pending += [(each, inner) for each in graph.node]
-            yield from (info.name for info in graph.output if not any(info.name in own for own in inner))

@@ -7,10 +7,11 @@ its attributes as keywords, with the specification's names and defaults. It retu
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from sdjax.importers.limits import Budget
 from sdjax.importers.onnx.scopes import Subgraph
+from sdjax.importers.rule_tables import Function, is_attribute
 from sdjax.ir.dtypes import DType, HostArray
 from sdjax.ir.errors import UnsupportedError
 from sdjax.ir.graph import Value, VariableType
@@ -20,8 +21,10 @@ from sdjax.ops import OPS
 from sdjax.ops.builder import Builder
 from sdjax.ops.inference import type_of
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
+Ints = Sequence[int]
+Floats = Sequence[float]
+Strings = Sequence[str]
+MICROSOFT, ML = "com.microsoft", "ai.onnx.ml"  # domains
 NEWEST_OPSET = 29  # a later one may change the meaning of an op that we think we know
 
 
@@ -32,19 +35,16 @@ class Rule:
     signature: inspect.Signature
 
     def unknown(self, attributes: Iterable[str]) -> list[str]:
-        known = self.signature.parameters
-        return [
-            name for name in attributes if name not in known or known[name].kind is not inspect.Parameter.KEYWORD_ONLY
-        ]
+        return [name for name in attributes if not is_attribute(self.signature, name)]
 
 
 RULES: dict[tuple[str, str], list[Rule]] = {}
 
 
-def rule(op_type: str, since: int, domain: str = "") -> Callable[[_Function], _Function]:
+def rule(op_type: str, since: int, domain: str = "") -> Callable[[Function], Function]:
     """Register a function for an op, from opset `since` until a later rule takes over."""
 
-    def register(function: _Function) -> _Function:
+    def register(function: Function) -> Function:
         RULES.setdefault((domain, op_type), []).append(Rule(since, function, inspect.signature(function)))
         return function
 

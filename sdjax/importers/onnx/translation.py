@@ -12,11 +12,13 @@ import onnx
 from sdjax.importers.foreign import ImportedNode, Overrides
 from sdjax.importers.limits import Budget
 from sdjax.importers.onnx import rules as _rules  # noqa: F401  (importing them registers them)
-from sdjax.importers.onnx.functions import Library, domain_of, find_schema, opsets_of, schema_body
-from sdjax.importers.onnx.order import leaves_of, needed_nodes
+from sdjax.importers.onnx.functions import Library, find_schema, schema_body
+from sdjax.importers.onnx.order import needed_nodes
+from sdjax.importers.onnx.protos import domain_of, leaves_of, opsets_of
 from sdjax.importers.onnx.registry import NEWEST_OPSET, RULES, NodeBuilder, find_rule
 from sdjax.importers.onnx.scopes import Bound, Scope, Subgraph
 from sdjax.importers.onnx.tensors import TensorReader
+from sdjax.importers.refusals import MALFORMED, reason, refuse_attributes
 from sdjax.ir.dtypes import as_strings
 from sdjax.ir.errors import ModelFileError, UnsupportedError
 from sdjax.ir.graph import Value, VariableType
@@ -26,7 +28,6 @@ from sdjax.ops.inference import type_of
 
 _Inputs = Sequence[Value | None]
 _Attribute = onnx.AttributeProto
-_MALFORMED = (TypeError, ValueError, AttributeError, LookupError, ArithmeticError)
 
 
 class Translator:
@@ -119,8 +120,7 @@ class Translator:
             if known and domain not in scope.opsets:
                 raise ModelFileError(f"{self.budget.label} does not say which opset its {origin.op} belongs to.")
             if (rule := find_rule(domain, node.op_type, opset)) is not None:
-                if unknown := rule.unknown(bound):
-                    raise UnsupportedError(f"with the attribute {', '.join(map(repr, unknown))}")
+                refuse_attributes(rule.unknown(bound))
                 inline = functools.partial(self.inline, nesting=scope.nesting)
                 b = NodeBuilder(self.builder, origin, count, opset, scope.tensors, self.budget, inline)
                 call = rule.signature.bind(b, *inputs, **{key: self._attribute(each) for key, each in bound.items()})
@@ -134,9 +134,8 @@ class Translator:
             return self._call(function, inputs, bound, count, origin, replace(scope, builtin=True))
         except ModelFileError:
             raise
-        except _MALFORMED as error:
-            reason = next(iter(str(error).splitlines()), type(error).__name__)
-            raise ModelFileError(f"the {origin.op} {origin.name!r} is malformed: {reason}") from error
+        except MALFORMED as error:
+            raise ModelFileError(f"the {origin.op} {origin.name!r} is malformed: {reason(error)}") from error
 
     def _call(
         self,
@@ -151,8 +150,7 @@ class Translator:
         if len(inputs) > len(function.input):
             raise ValueError(f"it has {len(inputs)} inputs, but its function takes {len(function.input)}")
         defaults = {attribute.name: attribute for attribute in function.attribute_proto}
-        if unknown := [key for key in bound if key not in (*function.attribute, *defaults) and not caller.builtin]:
-            raise UnsupportedError(f"with the attribute {', '.join(map(repr, unknown))}")
+        refuse_attributes([key for key in bound if key not in (*function.attribute, *defaults) and not caller.builtin])
         tensors = ChainMap({name: x for name, x in zip(function.input, inputs, strict=False) if x is not None})
         self.check_opsets(opsets := {**caller.opsets, **opsets_of(function.opset_import)})
         attributes: dict[str, Bound] = {}

@@ -109,3 +109,18 @@ def member(choices: Sequence[Any] | Mapping[int, Any], number: int, name: str) -
     if number not in (choices if isinstance(choices, Mapping) else range(len(choices))):
         raise ValueError(f"{number} is no {name}")
     return choices[int(number)]
+
+
+def custom(names: str, inputs: str = "x", **more: Any) -> Iterator[JavaOp]:
+    """Each of `names` is `java`, or `java:ours` where the two differ. A leading "-" marks one that is only read."""
+    for word in names.split():
+        name, _, op = word.lstrip("-").partition(":")
+        fields: dict[str, Any] = {"writable": word[0] != "-", **more}
+        yield JavaOp(name, op or name, inputs, **fields)
+
+
+def legacy(family: Family, names: str, inputs: str = "x", **more: Any) -> Iterator[JavaOp]:
+    """The same, with `=number` after each that can be written."""
+    for word in names.split():
+        name, _, number = word.partition("=")
+        yield from custom(name, inputs, family=family, number=int(number or 0), writable=bool(number), **more)

@@ -1,22 +1,24 @@
 """Turning a SameDiff file into a graph."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 from sdjax.importers.dataflow import Flow, FlowNode, outermost, structure
-from sdjax.importers.dataflow.nodes import Kind, Ref
 from sdjax.importers.dataflow.state import checks_of
 from sdjax.importers.dataflow.trimming import live_values, trimmed
 from sdjax.importers.limits import Budget, Limits
-from sdjax.importers.samediff.flat import Family, FlatGraph, FlatNode, FlatVariable, parse
+from sdjax.importers.refusals import MALFORMED, reason, report_lines
+from sdjax.importers.samediff.flat import FlatGraph, FlatVariable
+from sdjax.importers.samediff.parsing import parse
 from sdjax.importers.samediff.reading import RULES, Reading
 from sdjax.importers.samediff.result_dtypes import gives
 from sdjax.importers.samediff.rules import backward
 from sdjax.importers.samediff.sniffing import refuse_containers
-from sdjax.importers.samediff.table import ALIASES, entry_for
+from sdjax.importers.samediff.table import entry_for
 from sdjax.importers.samediff.training import read_training
+from sdjax.importers.samediff.wiring import FORMAT, live_nodes, wired
 from sdjax.importers.source import ModelSource
 from sdjax.ir.dtypes import is_float
 from sdjax.ir.errors import (
@@ -25,8 +27,6 @@ from sdjax.ir.errors import (
     UnknownNameError,
     UnsupportedError,
     did_you_mean,
-    listing,
-    printable,
 )
 from sdjax.ir.flatbuffer import Buffer
 from sdjax.ir.graph import Graph, Value, VariableType
@@ -34,10 +34,6 @@ from sdjax.ir.origin import ForeignNode
 from sdjax.ir.stored import StoredModel
 from sdjax.ir.types import TensorType
 from sdjax.ops.builder import Builder
-
-FORMAT = "SameDiff"
-_KINDS = {name: name for name in ("switch", "merge", "enter", "exit", "next_iteration", "identity")}
-_KINDS["loop_cond"] = "loop_condition"
 
 
 def read_model(
@@ -59,68 +55,33 @@ def read_model(
     return StoredModel(graph, training=read_training(flat, graph, source.label) if trains else None)
 
 
-def _live_nodes(flat: FlatGraph) -> list[FlatNode]:
-    """Java's `whileLoop` leaves a counter behind, which is a merge with itself and can never run."""
-    dead = {name for node in flat.nodes if node.op == "merge" for name in node.outputs if name in node.inputs}
-    idle = {
-        name for node in flat.nodes if node.op == "merge" and dead.intersection(node.outputs) for name in node.inputs
-    }
-    latest = {(node.name, *node.outputs): node for node in flat.nodes}  # as in Java, a node replaces its namesake
-    nodes = [
-        replace(node, op=ALIASES.get(node.op, node.op)) for node in latest.values() if dead.isdisjoint(node.inputs)
-    ]
-    for name in idle.difference(name for node in nodes for name in node.inputs):
-        del flat.variables[name]
-    return nodes
-
-
-def _without_loose_merges(nodes: list[FlowNode]) -> list[FlowNode]:
-    """Old files tie some merges to no switch. Those become ordinary ops, which fail when they are run."""
-    readers: dict[str, list[str]] = defaultdict(list)
-    for node in nodes:
-        for name in node.sources():
-            readers[name].append(node.name)
-    pending = [node.name for node in nodes if node.kind in ("switch", "enter")]
-    tied = set(pending)
-    while pending:
-        found = set(readers[pending.pop()]) - tied
-        tied |= found
-        pending += found
-    return [replace(node, kind="op") if node.kind == "merge" and node.name not in tied else node for node in nodes]
-
-
-def _frame(enter: FlatNode) -> str:
-    return str(enter.properties.get("frameName") or enter.ints[:1] or enter.name)
-
-
 class _Importer:
     def __init__(self, flat: FlatGraph, budget: Budget, check_shapes: bool) -> None:
         self.flat, self.budget, self.check_shapes = flat, budget, check_shapes
-        self.nodes = flat.nodes = _live_nodes(flat)
+        flat.nodes = live_nodes(flat)
         self.builder = Builder(Graph())
         self.builder.graph.reserved = set(flat.variables)
         self.flow = Flow(self.builder, budget)
-        self.refs: dict[str, Ref] = {}
         self.unsupported: dict[str, list[str]] = defaultdict(list)
 
     def graph(self, outputs: Sequence[str] | None) -> Graph:
         sources = {v.name: self.source(v) for v in self.flat.variables.values() if v.kind is not VariableType.ARRAY}
-        nodes = _without_loose_merges(list(self.flow_nodes(sources)))
+        nodes, refs = wired(self.flat, sources, self.budget.label)
         given = {f"${name}": [value] for name, value in sources.items()}
         if outputs is None:
             outer = outermost([*nodes, *(FlowNode(key, "op", (), value.origin) for key, (value,) in given.items())])
-            names = [name for name, (key, _) in self.refs.items() if key in outer]
+            names = [name for name, (key, _) in refs.items() if key in outer]
         else:
             names = list(outputs)
-        for name in set(names) - self.refs.keys():
-            raise UnknownNameError(f"the model has no tensor named {name!r}.{did_you_mean(name, self.refs)}")
-        block = structure(nodes, [self.refs[name] for name in names], given=given, budget=self.budget)
+        for name in set(names) - refs.keys():
+            raise UnknownNameError(f"the model has no tensor named {name!r}.{did_you_mean(name, refs)}")
+        block = structure(nodes, [refs[name] for name in names], given=given, budget=self.budget)
         tensors = self.flow.run(block, self.emit, given, self.finish)
         if self.unsupported:
-            lines = "".join(f"\n  {what}: {listing(where, 3)}" for what, where in self.unsupported.items())
-            raise UnsupportedError(f"{self.budget.label} has ops that sdjax cannot read:{lines}")
+            lines = report_lines(self.unsupported, 3)
+            raise UnsupportedError("\n".join([f"{self.budget.label} has ops that sdjax cannot read:", *lines]))
         graph = self.builder.graph
-        roots = [value for name in names if isinstance(value := tensors[self.refs[name]], Value)]
+        roots = [value for name in names if isinstance(value := tensors[refs[name]], Value)]
         graph.outputs = [] if outputs is None else roots
         graph = trimmed(graph, live_values(graph, [*roots, *(sources.values() if outputs is None else ())]))
         graph.losses = list(dict.fromkeys(value for name in self.flat.losses if (value := graph.get(name))))
@@ -141,50 +102,6 @@ class _Importer:
         kind = kind if is_float(variable.dtype) else VariableType.CONSTANT
         inline = kind is VariableType.CONSTANT and variable.array.size == 1
         return self.builder.stored(name, kind, variable.array, origin, inline=inline)
-
-    def flow_nodes(self, sources: dict[str, Value]) -> Iterator[FlowNode]:
-        """Nodes and variables have separate names, so the keys of variables start with "$"."""
-        keys: dict[str, FlatNode] = {}
-        for position, node in enumerate(self.nodes):
-            keys[node.name if node.name not in keys and not node.name.startswith("$") else f"#{position}"] = node
-        self.refs = {name: (f"${name}", 0) for name in sources}
-        for key, node in keys.items():
-            if not node.outputs or not all(name in self.flat.variables for name in node.outputs):
-                raise ModelFileError(f"{self.budget.label} does not declare the results of the op {node.name!r}.")
-            self.refs |= {name: (key, position) for position, name in enumerate(node.outputs) if name not in sources}
-
-        def waits(names: Sequence[str]) -> tuple[str, ...]:
-            return tuple(
-                self.refs[name][0] if name in self.refs else name for name in names if name in self.refs or name in keys
-            )
-
-        # A stored tensor that waits for something is thereby tied to a branch or a loop.
-        tied = {name: f"$^{name}" for name in sources if waits(self.flat.variables[name].after)}
-        for name, key in tied.items():
-            after = waits(self.flat.variables[name].after)
-            yield FlowNode(key, "identity", (self.refs[name],), sources[name].origin, after)
-        # A loop lies wherever any of its inputs does, though Java leads only some of them through a branch's switch.
-        entries: dict[str, list[str]] = defaultdict(list)
-        for key, node in keys.items():
-            if node.op == "enter" and node.inputs and node.inputs[0] in self.refs:
-                entries[_frame(node)].append(f"$entry {key}")
-                yield FlowNode(
-                    f"$entry {key}", "identity", (self.refs[node.inputs[0]],), ForeignNode(FORMAT, "enter", key)
-                )
-        for key, node in keys.items():
-            if missing := [name for name in node.inputs if name not in self.refs]:
-                raise ModelFileError(
-                    f"in {self.budget.label}, nothing computes {missing[0]!r}, which {node.name!r} reads."
-                )
-            inputs = tuple((tied[name], 0) if name in tied else self.refs[name] for name in node.inputs)
-            kind = _KINDS.get(node.op, "op") if node.family == Family.LOGIC or node.op == "identity" else "op"
-            if kind != "op" and len(inputs) != (2 if kind in ("switch", "merge") else 1):
-                raise ModelFileError(f"in {self.budget.label}, the {node.op} {node.name!r} has {len(inputs)} inputs.")
-            after = waits(
-                [*node.after, *(name for output in node.outputs for name in self.flat.variables[output].after)]
-            )
-            after = (*(name for name in after if name != key), *(entries[_frame(node)] if kind == "enter" else ()))
-            yield FlowNode(key, cast(Kind, kind), inputs, ForeignNode(FORMAT, node.op, node.name), after, node)
 
     def emit(self, step: FlowNode, inputs: Sequence[Any]) -> Sequence[Any]:
         if step.kind == "identity":
@@ -207,12 +124,10 @@ class _Importer:
                     for value, dtype in zip(results, reading.dtypes, strict=False)
                 ]
         except UnsupportedError as error:
-            self.unsupported[f"{printable(node.op)} {error}".strip()].append(node.name)
+            self.unsupported[f"{node.op} {error}".strip()].append(node.name)
             return [self.builder.literal(0, step.origin) for _ in node.outputs]
-        except (SdjaxError, LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
-            cause = (
-                str(error).splitlines()[0] if isinstance(error, ValueError) else "its inputs or arguments do not fit it"
-            )
+        except (SdjaxError, *MALFORMED) as error:
+            cause = reason(error) if isinstance(error, ValueError) else "its inputs or arguments do not fit it"
             raise ModelFileError(
                 f"cannot read the op {node.op!r} named {node.name!r} in {self.budget.label}: {cause}"
             ) from error

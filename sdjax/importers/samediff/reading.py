@@ -8,8 +8,9 @@ from typing import Any, TypeAlias
 
 from sdjax.importers.dataflow import Flow
 from sdjax.importers.dataflow.values import constant
+from sdjax.importers.rule_tables import registering
 from sdjax.importers.samediff.entries import slots
-from sdjax.importers.samediff.flat import Family, FlatGraph, FlatNode
+from sdjax.importers.samediff.flat import EVERY_AXIS, Family, FlatGraph, FlatNode
 from sdjax.importers.samediff.table import entry_for
 from sdjax.ir.dtypes import DType, HostArray, is_float
 from sdjax.ir.errors import UnsupportedError
@@ -17,7 +18,6 @@ from sdjax.ir.graph import Value
 from sdjax.ir.origin import Origin
 from sdjax.ops import OPS
 
-_EVERY_AXIS = 2**31 - 1
 _HAS_AXES = frozenset(range(Family.REDUCE_FLOAT, Family.SCALAR)) | {Family.REDUCE_3, Family.SUMMARYSTATS}
 
 Rule: TypeAlias = Callable[["Reading"], Any]  # gives a result, or a sequence of them
@@ -26,12 +26,7 @@ RULES: dict[str, Rule] = {}
 
 def reads(*names: str) -> Callable[[Rule], Rule]:
     """Register how to read Java's ops of these names. It goes before their entries in the table."""
-
-    def register(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys(names, rule))
-        return rule
-
-    return register
+    return registering(RULES, *names)
 
 
 @dataclass
@@ -89,7 +84,7 @@ class Reading:
 
     def reduced(self) -> dict[str, Any]:
         """The axes of a legacy reduction."""
-        axes = tuple(axis for axis in self.node.dimensions if axis != _EVERY_AXIS)
+        axes = tuple(axis for axis in self.node.dimensions if axis != EVERY_AXIS)
         return {"axis": axes or None, "keepdims": self.flag(0, bool(self.node.properties.get("keepDims")))}
 
     def arguments(self) -> tuple[str, dict[str, Any]]:

@@ -9,9 +9,10 @@ from sdjax.importers.dataflow.state import State, Variable, Write, checks_of, jo
 from sdjax.importers.dataflow.trimming import live_values, trimmed
 from sdjax.importers.dataflow.values import plain
 from sdjax.importers.limits import Budget, Limits
+from sdjax.importers.refusals import cannot_import
 from sdjax.importers.tensorflow.files import ModelFiles, open_model
 from sdjax.importers.tensorflow.library import tensor_name, tensor_ref
-from sdjax.importers.tensorflow.restoring import INIT_SIGNATURE
+from sdjax.importers.tensorflow.signatures import Keys, chosen_signature
 from sdjax.importers.tensorflow.translation import Hooks, Scope, Translation
 from sdjax.ir.dtypes import STRING
 from sdjax.ir.errors import (
@@ -19,16 +20,16 @@ from sdjax.ir.errors import (
     GraphError,
     ModelFileError,
     UnknownNameError,
-    UnsupportedError,
     did_you_mean,
-    listing,
     printable,
 )
 from sdjax.ir.graph import Graph, Value, VariableType
 
-_DEFAULT_SIGNATURE = "serving_default"
 _LEFTOVER = re.compile(r"unused_control_flow_input(_\d+)?$")  # the placeholders that freezing leaves behind
-_Keys = dict[str, Ref]
+_ADVICE = (
+    "With outputs=[...], only what those tensors need is imported; inputs=[...] cuts off what comes before a tensor; "
+    "overrides={...} imports a node with a function of yours."
+)
 
 
 def import_model(
@@ -44,53 +45,13 @@ def import_model(
     files = open_model(source, tags)
     model = Translation(files, Budget(limits, files.label, files.size), hooks)
     try:
-        return _Import(model, files, *_signature(files, signature, outputs)).run(outputs)
+        return _Import(model, files, *chosen_signature(files, signature, outputs)).run(outputs)
     except RecursionError:
         raise ModelFileError(f"{files.label} nests its functions, branches and loops too deeply.") from None
 
 
-def _signature(files: ModelFiles, key: str | None, outputs: Sequence[str] | None) -> tuple[_Keys, _Keys]:
-    """The inputs and the outputs of the chosen signature, by their keys; none for a model that has no signature."""
-    signatures = files.meta.signature_def
-    keys = sorted(set(signatures) - {INIT_SIGNATURE})
-    if key is not None and files.kind == "GraphDef":
-        raise ArgumentError(f"signature= is for SavedModels, but {files.label} is a frozen graph. Use outputs=.")
-    if key is None:
-        if not keys and files.meta.object_graph_def.nodes:
-            raise ModelFileError(
-                f"{files.label} was saved with no signature. Save it again with "
-                "tf.saved_model.save(model, folder, signatures=function), or with model.export(folder) in Keras."
-            )
-        having = [each for each in keys if outputs and all(name in signatures[each].outputs for name in outputs)]
-        choices = [_DEFAULT_SIGNATURE] if _DEFAULT_SIGNATURE in keys else having or keys
-        nodes = {node.name for node in files.meta.graph_def.node}
-        if not keys or (len(choices) > 1 and outputs and all(tensor_ref(name)[0] in nodes for name in outputs)):
-            return {}, {}
-        if len(choices) > 1:
-            raise ArgumentError(f"{files.label} has the signatures {listing(keys, 20)}. Choose one with signature=.")
-        key = choices[0]
-    if key not in keys:
-        hint = did_you_mean(str(key), keys) or f" It has {listing(keys, 20)}."
-        raise UnknownNameError(f"{files.label} has no signature {key!r}.{hint}")
-    return _tensors(signatures[key].inputs), _tensors(signatures[key].outputs)
-
-
-def _tensors(infos: Mapping[str, Any]) -> _Keys:
-    """The tensors by key. A sparse or ragged one is its parts, as "key/values"."""
-    found: dict[str, str] = {}
-    for key, info in sorted(infos.items()):
-        if info.HasField("coo_sparse"):
-            parts = ("indices", "values", "dense_shape")
-            found |= {f"{key}/{part}": getattr(info.coo_sparse, f"{part}_tensor_name") for part in parts}
-        else:
-            found |= {f"{key}/{n}": part.name for n, part in enumerate(info.composite_tensor.components)} or {
-                key: info.name
-            }
-    return {key: tensor_ref(name) for key, name in found.items()}
-
-
 class _Import:
-    def __init__(self, model: Translation, files: ModelFiles, input_keys: _Keys, output_keys: _Keys) -> None:
+    def __init__(self, model: Translation, files: ModelFiles, input_keys: Keys, output_keys: Keys) -> None:
         self.model, self.graph, self.flow, self.label = model, model.graph, model.flow, files.label
         self.input_keys, self.output_keys, self.nodes = input_keys, output_keys, model.library.main.nodes
         self.assignments: dict[Write, Value] = {}
@@ -208,12 +169,7 @@ class _Import:
                 raise ModelFileError(printable(fault.what))
             unsupported.setdefault(fault.what, {})[fault.node] = None
         if unsupported:
-            lines = [f"  {printable(what)}: {listing(nodes, 1)}" for what, nodes in sorted(unsupported.items())]
-            advice = (
-                "With outputs=[...], only what those tensors need is imported; inputs=[...] cuts off what comes "
-                "before a tensor; overrides={...} imports a node with a function of yours."
-            )
-            raise UnsupportedError("\n".join([f"{self.label} has parts that sdjax cannot import:", *lines, advice]))
+            raise cannot_import(self.label, unsupported, _ADVICE)
 
     def _name_by_keys(self, inputs: Mapping[str, Value], results: Mapping[str, Value]) -> None:
         """Give the signature's tensors their keys, and the outputs the names that they were asked for by."""

@@ -9,22 +9,20 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from sdjax.importers.dataflow import FlowNode
 from sdjax.importers.dataflow.values import constant, plain
+from sdjax.importers.rule_tables import Function, is_attribute, registering
 from sdjax.ir.dtypes import DType, HostArray, as_dtype, kind_of
-from sdjax.ir.errors import UnsupportedError
 from sdjax.ir.graph import Value
 from sdjax.ops import OPS
 from sdjax.ops.inference import type_of
 
 if TYPE_CHECKING:
     from sdjax.importers.tensorflow.translation import Scope
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 INT32: DType = np.dtype(np.int32)
 
@@ -38,9 +36,6 @@ _IDLE_NAMES = (
 )
 IDLE = frozenset(_IDLE_NAMES.split())
 
-# The attributes of a strided slice, which a rule may take together as `**masks`.
-_MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
-
 
 @dataclass(frozen=True)
 class Rule:
@@ -50,10 +45,7 @@ class Rule:
     handles: bool
 
     def takes(self, attribute: str) -> bool:
-        if attribute in _MASKS and "masks" in self.signature.parameters:
-            return True
-        parameter = self.signature.parameters.get(attribute)
-        return parameter is not None and parameter.kind is parameter.KEYWORD_ONLY
+        return is_attribute(self.signature, attribute)
 
     def unknown(self, attributes: Mapping[str, Any]) -> list[str]:
         return sorted(name for name in attributes if not (self.takes(name) or name in IDLE or name.startswith("_")))
@@ -62,7 +54,7 @@ class Rule:
 RULES: dict[str, Rule] = {}
 
 
-def rule(op_types: str, outputs: str = "", *, handles: bool = False) -> Callable[[_Function], _Function]:
+def rule(op_types: str, outputs: str = "", *, handles: bool = False) -> Callable[[Function], Function]:
     """Register a function for the op types that `op_types` lists.
 
     Args:
@@ -70,10 +62,9 @@ def rule(op_types: str, outputs: str = "", *, handles: bool = False) -> Callable
         handles: It takes variables and other resources as they are. Other rules get a variable's value.
     """
 
-    def register(function: _Function) -> _Function:
-        for op_type in op_types.split():
-            assert op_type not in RULES, f"two rules for {op_type}"
-            RULES[op_type] = Rule(function, inspect.signature(function), tuple(outputs.split()), handles)
+    def register(function: Function) -> Function:
+        entry = Rule(function, inspect.signature(function), tuple(outputs.split()), handles)
+        registering(RULES, *op_types.split())(entry)
         return function
 
     return register
@@ -92,13 +83,6 @@ def same_as(inputs: int, /, **ops: str) -> None:
 
     for op_type, op in ops.items():
         rule(op_type)(calling(op))
-
-
-def choice(name: str, value: str, meanings: Mapping[str, Any]) -> Any:
-    """What the value of an attribute stands for."""
-    if value not in meanings:
-        raise UnsupportedError(f"with {name}={value!r}")
-    return meanings[value]
 
 
 class NodeBuilder:

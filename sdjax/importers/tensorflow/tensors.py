@@ -1,4 +1,4 @@
-"""Reading dtypes, shapes, tensors and attributes from their messages."""
+"""Reading dtypes, shapes and tensors from their messages."""
 
 import math
 from dataclasses import dataclass
@@ -121,25 +121,3 @@ def cut_strings(data: bytes, lengths: list[int], at: int) -> list[bytes]:
 
 def _packed_strings(data: bytes, count: int) -> list[bytes]:
     return cut_strings(data, *string_lengths(data, count))
-
-
-def read_attribute(attribute: Any, budget: Budget) -> Any:
-    """An attribute as a Python value. Lists are tuples."""
-    if (kind := attribute.WhichOneof("value")) == "list":
-        fields = attribute.list.ListFields()
-        return tuple(_read_item(field.name, item, budget) for field, items in fields for item in items)
-    if kind == "placeholder":
-        raise UnsupportedError("with an attribute that its function's caller gives")
-    if kind is None:
-        raise ValueError("an attribute has no value")
-    return _read_item(kind, getattr(attribute, kind), budget)
-
-
-def _read_item(kind: str, item: Any, budget: Budget) -> Any:
-    if kind == "s":
-        return as_strings(item).item()
-    if kind == "tensor":
-        return read_tensor(item, budget)
-    if kind == "func":
-        return Function(item.name)
-    return read_type(item) if kind == "type" else read_shape(item) if kind == "shape" else item

@@ -11,14 +11,16 @@ from sdjax.importers.dataflow import Flow, FlowNode, Ref, structure
 from sdjax.importers.dataflow.state import Variable
 from sdjax.importers.foreign import ImportedNode, Overrides
 from sdjax.importers.limits import Budget
+from sdjax.importers.refusals import MALFORMED, reason, refuse_attributes
 from sdjax.importers.tensorflow import rules as _rules  # noqa: F401  (importing them registers them)
+from sdjax.importers.tensorflow.attributes import LazyAttributes, declared_type, read_attribute
 from sdjax.importers.tensorflow.files import ModelFiles
 from sdjax.importers.tensorflow.library import Body, Library, tensor_name
 from sdjax.importers.tensorflow.registry import RULES, NodeBuilder
 from sdjax.importers.tensorflow.restoring import Setup
-from sdjax.importers.tensorflow.tensors import OtherType, read_attribute, read_shape, read_type
+from sdjax.importers.tensorflow.tensors import OtherType
 from sdjax.ir.dtypes import DType, HostArray, is_float
-from sdjax.ir.errors import ArgumentError, DTypeError, ModelFileError, SdjaxError, UnsupportedError
+from sdjax.ir.errors import ArgumentError, DTypeError, SdjaxError, UnsupportedError
 from sdjax.ir.graph import Graph, Value, VariableType
 from sdjax.ir.origin import Origin
 from sdjax.ir.types import TensorType
@@ -128,12 +130,12 @@ class Scope:
                 return self._translated(node, inputs)
             except UnsupportedError as error:
                 fault = Fault(f"{op} {error}".strip(), name)
-            except (TypeError, ValueError, AttributeError, LookupError, OverflowError) as error:
+            except MALFORMED as error:
                 if isinstance(error, SdjaxError) and not isinstance(error, ArgumentError | DTypeError):
                     raise
                 if any(item in model.stand_ins for item in inputs):  # the fault is further up
                     return self._stand_ins(node, inputs, None)
-                fault = Fault(f"the {op} node {name!r} is malformed: {str(error).splitlines()[0]}", name, True)
+                fault = Fault(f"the {op} node {name!r} is malformed: {reason(error)}", name, True)
             results = self._stand_ins(node, inputs, fault)
             if not self.counts[node.name] and op != "Placeholder":  # it is there for its effect
                 self.flow.check(results[0])
@@ -145,8 +147,7 @@ class Scope:
             return self.call(node, proto.op, inputs)
         if (rule := RULES.get(proto.op)) is None:
             raise UnsupportedError("(file, queue and Python ops are never run)" if _NEVER_RUN.match(proto.op) else "")
-        if unknown := rule.unknown(proto.attr):
-            raise UnsupportedError(f"with the attribute {', '.join(map(repr, unknown))}")
+        refuse_attributes(rule.unknown(proto.attr))
         if node in self.model.constants:
             return [self.model.constants[node]]
         attributes = {key: read_attribute(proto.attr[key], self.model.budget) for key in proto.attr if rule.takes(key)}
@@ -163,7 +164,7 @@ class Scope:
             values = map(self.flow.read, items)
             return tuple(v if isinstance(v, Value) and v not in self.model.skipped else None for v in values)
 
-        attributes = _Attributes(node.source.attr, self.model.budget)
+        attributes = LazyAttributes(node.source.attr, self.model.budget)
         waits = tuple(filter(None, tensors(waited)))
         name, count = self.prefix + node.name, self.counts[node.name]
         return ImportedNode(name, node.source.op, tensors(inputs), attributes, count, waits, node.source)
@@ -180,7 +181,7 @@ class Scope:
         results = []
         for position in range(min(max(self.counts[node.name], 1), self.model.budget.limits.max_nodes)):
             self.model.budget.add_nodes()
-            source = self.model.placeholder(_declared_type(node.source, position), node.origin)
+            source = self.model.placeholder(declared_type(node.source, position), node.origin)
             self.model.faults |= {source: fault} if fault else {}
             results.append(self.flow.after(source, sources, node.origin))
         self.model.stand_ins.update(results)
@@ -199,7 +200,7 @@ class Scope:
         name, value = tensor_name(ref), self.flow.read(result)
         if not isinstance(value, Value) or value.type.is_list or self.flow.loop_depth or ref in self.model.cut:
             raise ArgumentError(f"{name!r} cannot be an input: it is no tensor, or has more than one value in a run.")
-        found, declared = type_of(self.graph, value), _declared_type(node.source, ref[1])
+        found, declared = type_of(self.graph, value), declared_type(node.source, ref[1])
         dtypes = (self.model.hooks.cuts[ref], found.dtype, declared.dtype)
         if (dtype := next((each for each in dtypes if each is not None), None)) is None:
             raise ArgumentError(f"the model does not tell the dtype of {name!r}. Give it: inputs={{{name!r}: dtype}}.")
@@ -229,44 +230,3 @@ class Scope:
 
 def _zero_alias(graph: Graph, name: str, ref: Ref, value: Value) -> dict[str, Value]:
     return {f"{name}:0": value} if ref[1] == 0 and graph.get(f"{name}:0") is None else {}
-
-
-class _Attributes(Mapping[str, Any]):
-    """A node's attributes, which are read only if a hook asks for them."""
-
-    def __init__(self, attributes: Any, budget: Budget) -> None:
-        self._attributes, self._budget = attributes, budget
-
-    def __getitem__(self, name: str) -> Any:
-        if name not in self._attributes:
-            raise KeyError(name)
-        try:
-            return read_attribute(self._attributes[name], self._budget)
-        except ValueError as error:
-            raise (
-                error if isinstance(error, SdjaxError) else ModelFileError(f"{name!r} is malformed: {error}.")
-            ) from None
-
-    def __iter__(self) -> Any:
-        return iter(sorted(self._attributes))
-
-    def __len__(self) -> int:
-        return len(self._attributes)
-
-
-def _declared_type(proto: Any, position: int) -> TensorType:
-    """What a node's attributes say of one of its results."""
-
-    def first(lists: str, singles: str, kind: str) -> Any:
-        listed = (getattr(proto.attr[key].list, kind) for key in lists.split() if key in proto.attr)
-        alone = (proto.attr[key] for key in singles.split() if key in proto.attr)
-        found = [items[position] for items in listed if position < len(items)]
-        return next(iter(found + [getattr(each, kind) for each in alone if each.WhichOneof("value") == kind]), None)
-
-    number = first("output_types component_types Tout", "dtype out_type Tout", "type")
-    shape = first("output_shapes _output_shapes", "shape", "shape")
-    dtype = None if number is None else read_type(number)
-    try:
-        return TensorType(None if isinstance(dtype, OtherType) else dtype, None if shape is None else read_shape(shape))
-    except ValueError:
-        return TensorType()

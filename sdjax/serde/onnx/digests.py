@@ -14,12 +14,15 @@ from typing import Any
 import numpy as np
 import onnx
 
+from sdjax.importers.onnx.protos import (
+    SOURCE,
+    captures_of,
+)
 from sdjax.ir.graph import Graph, Node, Value, VariableType
 from sdjax.ir.origin import ForeignNode
 from sdjax.passes.adapters import adapted_base
-from sdjax.serde.onnx.subgraphs import captures_of
 
-SOURCE, DIGESTS = "onnx", "onnx.digests"  # the graph's attachments
+DIGESTS = "onnx.digests"  # an attachment of the graph
 
 _SHAPE_LIKE = 16  # a constant of up to this many elements may decide a shape
 

@@ -5,13 +5,14 @@ import copy
 import numpy as np
 import onnx
 
+from sdjax.importers.onnx.protos import domain_of
 from sdjax.ir.graph import Graph, Value, VariableType
 from sdjax.ir.types import SMALL, TensorType
 from sdjax.ops.inference import type_of
 from sdjax.serde.onnx.digests import Group
-from sdjax.serde.onnx.schemas import domain_of, find_schema, inferred
+from sdjax.serde.onnx.schemas import find_schema, inferred
 from sdjax.serde.onnx.source import Source
-from sdjax.serde.onnx.wires import read_type
+from sdjax.serde.onnx.tensors import read_type
 
 
 class Knowledge:

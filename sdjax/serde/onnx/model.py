@@ -8,6 +8,13 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from sdjax.importers.onnx.protos import (
+    domain_of,
+    element_type,
+    fields_but,
+    function_key,
+    type_proto,
+)
 from sdjax.ir.dtypes import HostArray
 from sdjax.ir.errors import ArgumentError, UnsupportedError, count
 from sdjax.ir.graph import Graph, Value, VariableType
@@ -16,10 +23,10 @@ from sdjax.ir.stored import StoredModel
 from sdjax.passes.adapters import adapted_base
 from sdjax.serde.onnx.naming import Names, prune, steps_within
 from sdjax.serde.onnx.outputs import default_outputs, named_outputs
-from sdjax.serde.onnx.schemas import domain_of, newest_opset
-from sdjax.serde.onnx.source import Source, function_key
+from sdjax.serde.onnx.schemas import newest_opset
+from sdjax.serde.onnx.source import Source
 from sdjax.serde.onnx.walk import Walk
-from sdjax.serde.onnx.wires import Wire, element_type, type_proto
+from sdjax.serde.onnx.wires import Wire
 
 DEFAULT_OPSET, OLDEST_OPSET = 20, 7
 
@@ -104,10 +111,9 @@ def _inputs(walk: Walk, *, whole: bool) -> list[Value]:
 
 
 def _outline(source: Source, opset: int) -> onnx.ModelProto:
-    def kept(message: Any) -> dict[str, Any]:
-        return {field.name: value for field, value in message.ListFields() if field.name not in _REBUILT}
-
-    proto = onnx.ModelProto(**kept(source.model), graph=onnx.GraphProto(**kept(source.model.graph)))
+    proto = onnx.ModelProto(
+        **fields_but(source.model, *_REBUILT), graph=onnx.GraphProto(**fields_but(source.model.graph, *_REBUILT))
+    )
     proto.graph.name = proto.graph.name or "main"
     proto.opset_import.extend(source.model.opset_import)
     if "" not in source.opsets:

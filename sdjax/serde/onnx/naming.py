@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 import onnx
 from onnx import helper
 
+from sdjax.importers.onnx.protos import type_proto
 from sdjax.serde.onnx.subgraphs import rename_within
-from sdjax.serde.onnx.wires import Body, Step, Wire, type_proto
+from sdjax.serde.onnx.wires import Body, Step, Wire
 
 
 def prune(body: Body, needed: dict[Wire, None]) -> None:

@@ -10,11 +10,13 @@ import numpy as np
 import onnx
 from onnx import defs, helper
 
+from sdjax.importers.onnx.protos import element_type
 from sdjax.ir.dtypes import FLOAT32, INT64, DType, HostArray, as_dtype
 from sdjax.ir.errors import UnsupportedError
 from sdjax.ir.types import SMALL, TensorType
 from sdjax.serde.onnx.schemas import allows, find_schema, inferred, newest_opset, schema_with, type_variables
-from sdjax.serde.onnx.wires import Body, Step, Wire, dtype_of, element_type
+from sdjax.serde.onnx.tensors import dtype_of
+from sdjax.serde.onnx.wires import Body, Step, Wire
 
 # Runtimes have few kernels that compute in these dtypes, so a wider one, which holds each value exactly, stands in.
 _NARROW: dict[str, tuple[str, ...]] = dict.fromkeys(["bool", "int8", "uint8", "int16", "uint16"], ("int32", "float32"))

@@ -8,10 +8,11 @@ says so. A parameter that the rule leaves out must be at its default, so a new a
 import importlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
+from sdjax.importers.rule_tables import Function, registering
 from sdjax.ir.errors import UnsupportedError
 from sdjax.ir.graph import Node, Value
 from sdjax.ir.types import TensorType
@@ -23,21 +24,12 @@ from sdjax.ops.signature import Param
 from sdjax.serde.onnx.idioms import Idioms
 from sdjax.serde.onnx.wires import Wire
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
 RULES: dict[str, Callable[..., Any]] = {}
 
 
-def rule(*ops: str) -> Callable[[_Function], _Function]:
+def rule(*ops: str) -> Callable[[Function], Function]:
     """Register a function for these ops; by default, for that of its own name, less any trailing underscore."""
-
-    def register(function: _Function) -> _Function:
-        for name in ops or [function.__name__.removesuffix("_")]:
-            assert name not in RULES, f"two rules export {name}"
-            RULES[name] = function
-        return function
-
-    return register
+    return lambda function: registering(RULES, *ops or [function.__name__.removesuffix("_")])(function)
 
 
 def all_rules() -> Mapping[str, Callable[..., Any]]:

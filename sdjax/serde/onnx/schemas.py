@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 import onnx
 from onnx import defs
 
+from sdjax.importers.onnx.protos import element_type, type_proto
 from sdjax.ir.dtypes import DType, HostArray
 from sdjax.ir.errors import UnsupportedError
 from sdjax.ir.types import TensorType
-from sdjax.serde.onnx.tensors import tensor_proto
-from sdjax.serde.onnx.wires import element_type, read_type, type_proto
+from sdjax.serde.onnx.tensors import read_type, tensor_proto
 
 # Versions that changed an op's meaning, and not its signature.
 _REDEFINED = {"Softmax": 13, "LogSoftmax": 13, "Hardmax": 13, "RoiAlign": 16, "Split": 18, "GroupNormalization": 21}
@@ -18,10 +18,6 @@ _REDEFINED = {"Softmax": 13, "LogSoftmax": 13, "Hardmax": 13, "RoiAlign": 16, "S
 
 def newest_opset() -> int:
     return int(defs.onnx_opset_version())
-
-
-def domain_of(name: str) -> str:
-    return "" if name == "ai.onnx" else name
 
 
 @functools.cache

@@ -5,14 +5,23 @@ from collections.abc import Iterable, Iterator
 import onnx
 from google.protobuf.message import DecodeError
 
+from sdjax.importers.onnx.protos import (
+    SOURCE,
+    defined_key,
+    domain_of,
+    function_key,
+    nodes_within,
+    opsets_of,
+    subgraphs_of,
+)
 from sdjax.ir.dtypes import is_float
 from sdjax.ir.errors import ModelFileError
 from sdjax.ir.graph import Graph, Value, ancestors
 from sdjax.ops.inference import type_of
 from sdjax.passes.adapters import adapted_base
-from sdjax.serde.onnx.digests import SOURCE, Group, unedited_groups
-from sdjax.serde.onnx.schemas import domain_of, find_schema, fits, means_the_same
-from sdjax.serde.onnx.subgraphs import nodes_within, subgraphs_of, tensors_of
+from sdjax.serde.onnx.digests import Group, unedited_groups
+from sdjax.serde.onnx.schemas import find_schema, fits, means_the_same
+from sdjax.serde.onnx.subgraphs import tensors_of
 
 
 class Source:
@@ -26,8 +35,8 @@ class Source:
             groups = list(unedited_groups(graph, self.model))
         except (DecodeError, ValueError, LookupError, TypeError, AttributeError):
             raise ModelFileError("what the graph keeps of the ONNX model that it came from is damaged.") from None
-        self.opsets = {domain_of(each.domain): each.version for each in self.model.opset_import}
-        self.functions = {(each.domain, each.name, each.overload): each for each in self.model.functions}
+        self.opsets = opsets_of(self.model.opset_import)
+        self.functions = {defined_key(each): each for each in self.model.functions}
         self.groups = {value: group for group in groups for value in group.outputs.values()}
         self._spread_changes()
 
@@ -80,7 +89,3 @@ class Source:
         if schema is None or domain:  # all that can be said is that no op mixes floats
             return len({dtype for dtype in dtypes.values() if is_float(dtype)}) <= 1
         return fits(schema, [dtypes.get(name) for name in node.input], [dtypes.get(name) for name in node.output])
-
-
-def function_key(node: onnx.NodeProto) -> tuple[str, str, str]:
-    return node.domain, node.op_type, node.overload

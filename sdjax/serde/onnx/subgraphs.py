@@ -1,21 +1,10 @@
-"""Looking into the subgraphs of a source node, and renaming within them."""
+"""Adapting the subgraphs of a source node to the file that it is written into."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import onnx
 
-
-def subgraphs_of(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    for attribute in node.attribute:
-        yield from ([attribute.g] if attribute.HasField("g") else attribute.graphs)
-
-
-def nodes_within(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    """The nodes, and those of their subgraphs at any depth."""
-    pending = list(nodes)
-    while pending:
-        yield (node := pending.pop())
-        pending += (inner for graph in subgraphs_of(node) for inner in graph.node)
+from sdjax.importers.onnx.protos import defined_in, nodes_within, subgraphs_of
 
 
 def tensors_of(node: onnx.NodeProto) -> Iterator[onnx.TensorProto]:
@@ -26,20 +15,10 @@ def tensors_of(node: onnx.NodeProto) -> Iterator[onnx.TensorProto]:
         yield from graph.initializer
 
 
-def captures_of(node: onnx.NodeProto) -> list[str]:
-    """The names that the node's subgraphs read from outside."""
-    found: dict[str, None] = {}
-    for graph in subgraphs_of(node):
-        read = [name for inner in graph.node for name in (*inner.input, *captures_of(inner))]
-        own = set(_defined(graph))
-        found |= {name: None for name in [*read, *(info.name for info in graph.output)] if name and name not in own}
-    return list(found)
-
-
 def rename_within(node: onnx.NodeProto, outer: Mapping[str, str], claim: Callable[[str], str]) -> None:
     """Give what the subgraphs read from outside its new name, and what they define a name that is free."""
     for graph in subgraphs_of(node):
-        names = {**outer, **{name: claim(name) for name in dict.fromkeys(_defined(graph))}}
+        names = {**outer, **{name: claim(name) for name in dict.fromkeys(defined_in(graph))}}
         sparse = (tensor.values for tensor in graph.sparse_initializer)
         for item in (*graph.input, *graph.output, *graph.value_info, *graph.initializer, *sparse):
             item.name = names.get(item.name, item.name)
@@ -56,9 +35,3 @@ def forget_shapes(node: onnx.NodeProto) -> None:
         for info in (*graph.input, *graph.output):
             for dim in info.type.tensor_type.shape.dim:
                 dim.Clear()
-
-
-def _defined(graph: onnx.GraphProto) -> Iterator[str]:
-    yield from (item.name for item in (*graph.input, *graph.initializer))
-    yield from (tensor.values.name for tensor in graph.sparse_initializer)
-    yield from (name for node in graph.node for name in node.output if name)

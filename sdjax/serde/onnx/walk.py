@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 import onnx
 
+from sdjax.importers.onnx.protos import captures_of
 from sdjax.ir.dtypes import is_float
-from sdjax.ir.errors import SdjaxError, UnsupportedError, printable
+from sdjax.ir.errors import SdjaxError, UnsupportedError, listing, printable
 from sdjax.ir.graph import STRUCTURAL, Graph, Node, Region, Value, VariableType, ancestors
 from sdjax.ir.types import TensorType
 from sdjax.ops import OPS
@@ -22,7 +23,7 @@ from sdjax.serde.onnx.idioms import Idioms
 from sdjax.serde.onnx.knowledge import Knowledge
 from sdjax.serde.onnx.registry import all_rules, call_rule, operands_of
 from sdjax.serde.onnx.source import Source
-from sdjax.serde.onnx.subgraphs import captures_of, forget_shapes
+from sdjax.serde.onnx.subgraphs import forget_shapes
 from sdjax.serde.onnx.wires import Step, Wire
 
 _FOLDED = 256  # the most elements of a result that is worked out now, and not by the file's runtime
@@ -192,8 +193,7 @@ class Walk:
 
     def _report(self) -> str:
         lines = [
-            f"  {printable(what)}: {nodes[0].outputs[0].name!r}"
-            + (f" and {len(nodes) - 1} more" if len(nodes) > 1 else "")
+            f"  {printable(what)}: {listing((node.outputs[0].name for node in nodes), 1)}"
             + f" ({printable(str(nodes[0].origin))})"
             for what, nodes in sorted(self._unsupported.items())
         ]

@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import onnx
-from onnx import helper
 
-from sdjax.ir.dtypes import STRING, DType, HostArray, is_float
+from sdjax.ir.dtypes import DType, HostArray, is_float
 from sdjax.ir.errors import UnsupportedError
-from sdjax.ir.types import Shape, TensorType
+from sdjax.ir.types import Shape
 
 if TYPE_CHECKING:
     from sdjax.serde.onnx.net import Net
@@ -144,27 +143,3 @@ class Body:
     inputs: list[Wire] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     outputs: list[Wire] = field(default_factory=list)
-
-
-def element_type(dtype: DType | None) -> int:
-    if dtype is None:
-        raise UnsupportedError("on a tensor whose dtype is not known")
-    return onnx.TensorProto.STRING if dtype == STRING else int(helper.np_dtype_to_tensor_dtype(dtype))
-
-
-def dtype_of(code: int) -> DType:
-    return STRING if code == onnx.TensorProto.STRING else helper.tensor_dtype_to_np_dtype(code)
-
-
-def type_proto(dtype: DType | None, shape: Sequence[int | str | None] | None, is_list: bool) -> onnx.TypeProto:
-    tensor = helper.make_tensor_type_proto(element_type(dtype), None if is_list else shape)
-    return helper.make_sequence_type_proto(tensor) if is_list else tensor
-
-
-def read_type(found: onnx.TypeProto) -> TensorType:
-    """The inverse of `type_proto`."""
-    is_list = found.HasField("sequence_type")
-    tensor = (found.sequence_type.elem_type if is_list else found).tensor_type
-    shape = tuple(dim.dim_value if dim.HasField("dim_value") else None for dim in tensor.shape.dim)
-    dtype = dtype_of(tensor.elem_type) if tensor.elem_type else None
-    return TensorType(dtype, shape if tensor.HasField("shape") and not is_list else None, is_list=is_list)

@@ -8,72 +8,16 @@ from collections.abc import Callable, Container, Iterator, MutableMapping, Seque
 from contextlib import contextmanager
 from typing import Any
 
-from sdjax.importers.samediff.flat import FlatNode
 from sdjax.ir.dtypes import BOOL, INT64
-from sdjax.ir.errors import UnsupportedError, printable
+from sdjax.ir.errors import UnsupportedError
 from sdjax.ir.graph import IF, SCAN, WHILE, Node, Region, Value, ancestors
 from sdjax.ir.types import TensorType
+from sdjax.serde.samediff.frames import Loop, Side
 from sdjax.serde.samediff.net import Frame, Net
 from sdjax.serde.samediff.rules.lists import Items, Unwritten
 from sdjax.serde.samediff.writing import Writing, measures, write_node
 
 _FAILED = object()  # in the place of a wire whose node has been reported
-
-
-class _Side(Frame):
-    def __init__(self, net: Net, predicate: Value, side: int, switches: dict[str, list[Value]]) -> None:
-        super().__init__(net)
-        self.predicate, self.side, self.switches = predicate, side, switches
-        self.admitted: dict[str, Value] = {}
-
-    def admit(self, wire: Value) -> Value:
-        if wire.name not in self.switches:
-            dtypes = [self.net.dtype(wire)] * 2
-            self.switches[wire.name] = self.net.add("switch", [wire, self.predicate], dtypes, self)
-        if wire.name not in self.admitted:
-            self.admitted[wire.name] = self.net.passed("identity", self.switches[wire.name][self.side], self)
-        return self.admitted[wire.name]
-
-
-class _Loop(Frame):
-    """Whatever a loop reads is one of its variables, since Java loses track of the other kind of input."""
-
-    def __init__(self, net: Net) -> None:
-        super().__init__(net)
-        self.number = len(net.flat.nodes) + 1
-        self.merges: dict[str, FlatNode] = {}
-        self.admitted: dict[str, Value] = {}
-        self.switched: dict[str, list[Value]] = {}
-        self.going: Value | None = None  # set once the condition is written
-
-    def variable(self, start: Value) -> Value:
-        """A new variable, as the condition sees it."""
-        net = self.net
-        copy = net.passed("identity", net.inside(start, self.outer), self.outer)  # Java cuts ":1" off an enter's input
-        properties = {"frameName": f"while_{self.number}", "isConstant": False}
-        entered = net.passed("enter", copy, self, ints=[self.number], properties=properties)
-        merged = net.passed("merge", entered, self, entered)
-        self.merges[merged.name] = net.flat.nodes[-1]
-        return merged
-
-    def sides(self, variable: Value) -> list[Value]:
-        """A variable when the loop ends, and as the step sees it."""
-        if variable.name not in self.switched:
-            assert self.going is not None
-            done, going = self.net.add("switch", [variable, self.going], [self.net.dtype(variable)] * 2, self)
-            self.switched[variable.name] = [done, self.net.passed("identity", going, self)]
-        return [self.net.retyped(each, self.net.type(variable)) for each in self.switched[variable.name]]
-
-    def admit(self, wire: Value) -> Value:
-        if wire.name not in self.admitted:
-            self.admitted[wire.name] = self.variable(wire)
-        return self.admitted[wire.name] if self.going is None else self.sides(self.admitted[wire.name])[1]
-
-    def close(self, variables: Sequence[Value], updates: Sequence[Value]) -> list[Value]:
-        pairs = [(old, self.net.inside(new, self)) for old, new in zip(variables, updates, strict=True)]
-        for old, new in [*pairs, *((each, self.sides(each)[1]) for each in self.admitted.values())]:
-            self.merges[old.name].inputs[1] = self.net.passed("next_iteration", new, self).name
-        return [self.net.passed("exit", self.sides(each)[0], self.outer) for each in variables]
 
 
 class Walk:
@@ -97,7 +41,7 @@ class Walk:
                     if named:
                         results = [self._named(*pair) for pair in zip(results, node.outputs, strict=True)]
             except UnsupportedError as error:
-                self.problems[f"{printable(node.op)} {error}".strip()][node.outputs[0].name] = None
+                self.problems[f"{node.op} {error}".strip()][node.outputs[0].name] = None
             waits = [wire.name for wire in map(self.wire, node.after) if isinstance(wire, Value)]
             for added in self.net.flat.nodes[first:][-1:] if self.net.frame is None else ():
                 added.after = [name for name in waits if name in self.net.frames]
@@ -146,7 +90,7 @@ class Walk:
         net, switches = self.net, dict[str, list[Value]]()
         predicate = self.ops.op("reshape", self.wire(node.given("predicate")[0]), ())
         predicate = net.passed("identity", net.inside(predicate, net.frame), net.frame)  # never also a switch's data
-        frames = [_Side(net, predicate, side, switches) for side in (1, 0)]
+        frames = [Side(net, predicate, side, switches) for side in (1, 0)]
         sides = []
         for frame, region in zip(frames, node.regions, strict=True):
             with self._within(frame):
@@ -159,7 +103,7 @@ class Walk:
     def _loop(
         self, starts: Sequence[Value], condition: Callable[..., Value], step: Callable[..., list[Any]]
     ) -> list[Value]:
-        with self._within(loop := _Loop(self.net)):
+        with self._within(loop := Loop(self.net)):
             variables = [
                 loop.variable(self.net.retyped(each, self.net.type(each)._replace(entries=None))) for each in starts
             ]

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from sdjax.ir.errors import UnsupportedError, listing
+from sdjax.importers.refusals import report_lines
+from sdjax.ir.errors import UnsupportedError
 from sdjax.ir.graph import VariableType, ancestors
 from sdjax.ir.stored import StoredModel
 from sdjax.serde.samediff import rules as rules  # which registers them
@@ -40,13 +41,11 @@ def to_bytes(
             walk.problems[f"a {value.kind} {error}"][value.name] = None
     walk.write(nodes, named=True)
     flat = net.finished(value.name for value in sources)
-    problems = [f"{what}: {listing(where, 3)}" for what, where in walk.problems.items()]
+    problems = report_lines(walk.problems, 3)
     flat.losses = [value.name for value in graph.losses if value.name in flat.variables]
     if model.training is not None and save_training_config and outputs is None:
-        problems += write_training(flat, model.training)
+        problems += [f"  {problem}" for problem in write_training(flat, model.training)]
     if problems:
-        lines = "".join(f"\n  {problem}" for problem in problems)
-        raise UnsupportedError(
-            f"Java SameDiff cannot express:{lines}\nTo write only a part of the graph, pass outputs=."
-        )
+        advice = "To write only a part of the graph, pass outputs=."
+        raise UnsupportedError("\n".join(["Java SameDiff cannot express:", *problems, advice]))
     return encode(flat)

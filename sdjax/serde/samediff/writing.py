@@ -8,8 +8,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from sdjax.importers.rule_tables import registering
 from sdjax.importers.samediff.entries import JavaOp, slots
-from sdjax.importers.samediff.flat import Family
+from sdjax.importers.samediff.flat import EVERY_AXIS, Family
 from sdjax.importers.samediff.result_dtypes import KEEPING, POSITIONS, PREDICATES
 from sdjax.importers.samediff.table import FOR_OP
 from sdjax.ir.dtypes import BOOL, INT64, DType, default_dtype, is_float, kind_of
@@ -23,20 +24,19 @@ from sdjax.serde.samediff.net import ORIGIN, Net
 
 Rule: TypeAlias = Callable[..., Any]  # given the `Writing` and the op's arguments by keyword, it gives the results
 RULES: dict[str, Rule] = {}
-
-_EVERY_AXIS = 2**31 - 1
 _FLAGGED = (Family.REDUCE_FLOAT, Family.REDUCE_SAME, Family.REDUCE_LONG, Family.REDUCE_BOOL)
 _IN_RESULT_DTYPE = (Family.REDUCE_FLOAT, Family.REDUCE_SAME, Family.SUMMARYSTATS)
 
 
 def writes(*ops: str) -> Callable[[Rule], Rule]:
     """Register how to write our ops of these names. It goes before their entries in the table."""
+    return registering(RULES, *ops)
 
-    def register(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys(ops, rule))
-        return rule
 
-    return register
+def formulas(**given: Callable[..., Any]) -> None:
+    """Register a short rule for the op of each keyword."""
+    for name, formula in given.items():
+        writes(name)(formula)
 
 
 def measures(node: Node) -> bool:
@@ -190,7 +190,7 @@ class Writing:
         if entry.family is Family.SCALAR:
             fields["scalar"] = np.asarray(attrs[slots(entry.inputs)[1].name]).astype(self.dtype)
         elif entry.family in (*_FLAGGED, Family.SUMMARYSTATS):
-            fields["dimensions"], keep = list(attrs["axis"] or [_EVERY_AXIS]), attrs["keepdims"]
+            fields["dimensions"], keep = list(attrs["axis"] or [EVERY_AXIS]), attrs["keepdims"]
             fields["bools"] = [keep, True] if entry.family in _FLAGGED else []
             fields["properties"] = {"keepDims": keep} | fields.get("properties", {})
         inputs += fields.pop("inputs", ())

@@ -7,8 +7,8 @@ import pytest
 
 import sdjax
 from sdjax.importers.limits import Budget
+from sdjax.importers.tensorflow.attributes import read_attribute
 from sdjax.importers.tensorflow.schema import message
-from sdjax.importers.tensorflow.tensors import read_attribute
 from sdjax.importers.tensorflow.translation import RULES
 from tests.importers.tensorflow.oracle import assert_same, normal, spec_of, text, tf, whole
 

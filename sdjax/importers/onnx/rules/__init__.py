@@ -1,7 +1,5 @@
 """The rules for ONNX's ops, one family to a file. Importing this package registers them all."""
 
-import importlib
-import pkgutil
+from sdjax.importers.rule_tables import import_modules
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+import_modules(__name__)

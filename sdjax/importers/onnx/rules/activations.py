@@ -1,10 +1,12 @@
-"""Activations with attributes, dropout and the losses."""
+"""Activations with attributes, and dropout."""
 
 from collections.abc import Sequence
 
 from sdjax.importers.onnx.registry import NodeBuilder, rule
-from sdjax.ir.errors import UnsupportedError
+from sdjax.importers.refusals import choice
 from sdjax.ir.graph import Value
+
+SELU_ALPHA, SELU_GAMMA = 1.6732631921768188, 1.0507010221481323
 
 rule("HardSwish", 14)(lambda b, x: b("hard_swish", x))
 rule("Mish", 18)(lambda b, x: b("mish", x))
@@ -24,7 +26,7 @@ def elu(b: NodeBuilder, x: Value, *, alpha: float = 1.0) -> Value:
 
 
 @rule("Selu", 6)
-def selu(b: NodeBuilder, x: Value, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Value:
+def selu(b: NodeBuilder, x: Value, *, alpha: float = SELU_ALPHA, gamma: float = SELU_GAMMA) -> Value:
     return b("scaled_elu", x, alpha, gamma)
 
 
@@ -50,9 +52,7 @@ def swiglu(b: NodeBuilder, gate: Value, x: Value, *, alpha: float = 1.0) -> Valu
 
 @rule("GeGLU", 29)
 def geglu(b: NodeBuilder, gate: Value, x: Value, *, approximate: str = "none") -> Value:
-    if approximate not in ("none", "tanh"):
-        raise UnsupportedError(f"with approximate={approximate!r}")
-    return b("gated_linear_unit", gate, x, "gelu" if approximate == "none" else "gelu_tanh")
+    return b("gated_linear_unit", gate, x, choice("approximate", approximate, {"none": "gelu", "tanh": "gelu_tanh"}))
 
 
 # Before opset 10 it was an experimental op of the same meaning. Unlike `thresholded_relu`, it gives 0 for NaN.
@@ -99,30 +99,3 @@ def dropout(
     if training is None:
         return _undropped(b, x, "bool")
     return b.several("switched_dropout", x, 0.5 if ratio is None else ratio, training)
-
-
-@rule("NegativeLogLikelihoodLoss", 12)
-def negative_log_likelihood_loss(
-    b: NodeBuilder,
-    x: Value,
-    labels: Value,
-    weights: Value | None = None,
-    *,
-    ignore_index: int | None = None,
-    reduction: str = "mean",
-) -> Value:
-    return b("negative_log_likelihood", x, labels, weights, reduction=reduction, ignore_index=ignore_index)
-
-
-@rule("SoftmaxCrossEntropyLoss", 12)
-def softmax_cross_entropy_loss(
-    b: NodeBuilder,
-    scores: Value,
-    labels: Value,
-    weights: Value | None = None,
-    *,
-    ignore_index: int | None = None,
-    reduction: str = "mean",
-) -> Sequence[Value]:
-    logs = b("log_softmax", scores, 1)
-    return negative_log_likelihood_loss(b, logs, labels, weights, ignore_index=ignore_index, reduction=reduction), logs

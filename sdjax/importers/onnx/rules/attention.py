@@ -3,20 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sdjax.importers.onnx.registry import NodeBuilder, rule
+from sdjax.importers.onnx.registry import MICROSOFT, NodeBuilder, rule
 from sdjax.importers.onnx.rules.layers import stash_dtype
+from sdjax.importers.refusals import refuse
 from sdjax.ir.errors import UnsupportedError
 from sdjax.ir.graph import Value
 
-MICROSOFT = "com.microsoft"
-
 _STAGES = dict(enumerate(["scaled", "capped", "masked", "weights"]))
-
-
-def refuse(**given: Any) -> None:
-    """Refuse a node that has one of these inputs, or one of these attributes at other than 0."""
-    if names := [name for name, value in given.items() if value]:
-        raise UnsupportedError(f"with {' and '.join(names)}")
 
 
 def _attend(

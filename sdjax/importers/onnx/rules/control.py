@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx
 
-from sdjax.importers.onnx.registry import NEWEST_OPSET, NodeBuilder, find_rule, rule
+from sdjax.importers.onnx.registry import NodeBuilder, rule
 from sdjax.importers.onnx.scopes import Subgraph
 from sdjax.importers.onnx.tensors import read_type
 from sdjax.ir.dtypes import FLOAT32, HostArray
@@ -182,9 +182,7 @@ def scan_8(
         results = scan(b, *state, *cut, body=body, num_scan_inputs=len(xs), scan_input_directions=directions)
         first = b.constant(np.zeros(1, np.int64))
         pads = b("concat", first, b("sub", b("shape_of", xs[0], end=1), length), axis=0)
-        pad = find_rule("", "Pad", NEWEST_OPSET)
-        assert pad is not None
-        return [*results[:carried], *(pad.function(b, y, pads, None, first) for y in results[carried:])]
+        return [*results[:carried], *(b("pad_axes", y, pads, None, first) for y in results[carried:])]
 
     batch = [*map(b.required, inputs), *([lengths] if lengths else [])]
     return _scan(b, _region(b, "example", example, (), batch), (), batch)

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sdjax.importers.onnx.registry import NodeBuilder, rule
+from sdjax.importers.onnx.registry import Ints, NodeBuilder, rule
+from sdjax.importers.rule_tables import with_attributes_of
 from sdjax.ir.errors import UnsupportedError
 from sdjax.ir.graph import Value
-
-Ints = Sequence[int]
 
 
 def sliding(auto_pad: str, pads: Ints, strides: Ints, dilations: Ints) -> dict[str, Any]:
@@ -22,13 +21,7 @@ def sliding(auto_pad: str, pads: Ints, strides: Ints, dilations: Ints) -> dict[s
     return {"stride": strides or 1, "dilation": dilations or 1, "padding": padding}
 
 
-# The weights have the kernel's shape too, so the convolutions leave `kernel_shape` unread.
-@rule("Conv", 1)
-def conv(
-    b: NodeBuilder,
-    x: Value,
-    weights: Value,
-    bias: Value | None = None,
+def convolving(
     *,
     auto_pad: str = "NOTSET",
     dilations: Ints = (),
@@ -36,28 +29,43 @@ def conv(
     kernel_shape: Ints = (),
     pads: Ints = (),
     strides: Ints = (),
-) -> Value:
-    return b("conv_nd", x, weights, bias, groups=group, **sliding(auto_pad, pads, strides, dilations))
+) -> dict[str, Any]:
+    """The same for all of a convolution's. The weights have the kernel's shape too, so `kernel_shape` goes unread."""
+    return sliding(auto_pad, pads, strides, dilations) | {"groups": group}
+
+
+def _pooling(
+    *,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> dict[str, Any]:
+    return sliding(auto_pad, pads, strides, dilations) | {"kernel": kernel_shape, "ceil_mode": bool(ceil_mode)}
+
+
+@rule("Conv", 1)
+@with_attributes_of(convolving)
+def conv(b: NodeBuilder, x: Value, weights: Value, bias: Value | None = None, **attributes: Any) -> Value:
+    return b("conv_nd", x, weights, bias, **convolving(**attributes))
 
 
 # The text of version 1 splits an odd padding the other way. That was a slip, which runtimes do not follow.
 @rule("ConvTranspose", 1)
+@with_attributes_of(convolving)
 def conv_transpose(
     b: NodeBuilder,
     x: Value,
     weights: Value,
     bias: Value | None = None,
     *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
     output_padding: Ints = (),
     output_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    **attributes: Any,
 ) -> Value:
-    options = sliding(auto_pad, pads, strides, dilations) | {"groups": group, "output_padding": output_padding or 0}
+    options = convolving(**attributes) | {"output_padding": output_padding or 0}
     return b("conv_transpose_nd", x, weights, bias, output_sizes=output_shape or None, **options)
 
 
@@ -84,57 +92,24 @@ def col2im(
 
 
 @rule("MaxPool", 1)
-def max_pool(
-    b: NodeBuilder,
-    x: Value,
-    *,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints = (),
-    pads: Ints = (),
-    storage_order: int = 0,
-    strides: Ints = (),
-) -> Sequence[Value]:
-    options = sliding(auto_pad, pads, strides, dilations) | {"ceil_mode": bool(ceil_mode)}
-    result = b("max_pool_nd", x, kernel_shape, **options)
+@with_attributes_of(_pooling)
+def max_pool(b: NodeBuilder, x: Value, *, storage_order: int = 0, **attributes: Any) -> Sequence[Value]:
+    result = b("max_pool_nd", x, **_pooling(**attributes))
     if b.result_count == 1:
         return [result]
-    return [result, b("argmax_pool_nd", x, kernel_shape, column_major=bool(storage_order), **options)]
+    return [result, b("argmax_pool_nd", x, column_major=bool(storage_order), **_pooling(**attributes))]
 
 
 @rule("AveragePool", 1)
-def average_pool(
-    b: NodeBuilder,
-    x: Value,
-    *,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Value:
-    options = sliding(auto_pad, pads, strides, dilations) | {"ceil_mode": bool(ceil_mode)}
-    return b("avg_pool_nd", x, kernel_shape, count_include_pad=bool(count_include_pad), **options)
+@with_attributes_of(_pooling)
+def average_pool(b: NodeBuilder, x: Value, *, count_include_pad: int = 0, **attributes: Any) -> Value:
+    return b("avg_pool_nd", x, count_include_pad=bool(count_include_pad), **_pooling(**attributes))
 
 
 @rule("LpPool", 1)
-def lp_pool(
-    b: NodeBuilder,
-    x: Value,
-    *,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints = (),
-    p: float = 2,
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Value:
-    options = sliding(auto_pad, pads, strides, dilations)
-    return b("lp_pool_nd", x, kernel_shape, ceil_mode=bool(ceil_mode), p=p, **options)
+@with_attributes_of(_pooling)
+def lp_pool(b: NodeBuilder, x: Value, *, p: float = 2, **attributes: Any) -> Value:
+    return b("lp_pool_nd", x, p=p, **_pooling(**attributes))
 
 
 @rule("MaxUnpool", 9)

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from sdjax.importers.onnx.registry import NodeBuilder, rule
-from sdjax.importers.onnx.rules.convolutions import Ints, sliding
+from sdjax.importers.onnx.registry import MICROSOFT, Ints, NodeBuilder, rule
+from sdjax.importers.onnx.rules.convolutions import sliding
 from sdjax.ir.errors import UnsupportedError
 from sdjax.ir.graph import Value
 
@@ -61,7 +61,7 @@ def resize(
 
 
 @rule("GridSample", 16)
-@rule("GridSample", 1, "com.microsoft")
+@rule("GridSample", 1, MICROSOFT)
 def grid_sample(
     b: NodeBuilder, x: Value, grid: Value, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
 ) -> Value:

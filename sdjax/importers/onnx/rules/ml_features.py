@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from sdjax.importers.onnx.registry import NodeBuilder, rule
-from sdjax.importers.onnx.rules.ml_models import ML, Floats, Ints, Strings, either, floats
+from sdjax.importers.onnx.registry import ML, Floats, Ints, NodeBuilder, Strings, rule
+from sdjax.importers.onnx.rules.ml_models import either, floats
 from sdjax.ir.dtypes import STRING, HostArray, as_strings, is_float
 from sdjax.ir.errors import UnsupportedError
 from sdjax.ir.graph import Value

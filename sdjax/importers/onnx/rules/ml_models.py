@@ -4,14 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sdjax.importers.onnx.registry import NodeBuilder, rule
+from sdjax.importers.onnx.registry import ML, Floats, Ints, NodeBuilder, Strings, rule
 from sdjax.ir.dtypes import HostArray, as_strings
 from sdjax.ir.graph import Value
-
-ML = "ai.onnx.ml"
-Floats = Sequence[float]
-Ints = Sequence[int]
-Strings = Sequence[str]
 
 
 def floats(b: NodeBuilder, values: Floats, *shape: int) -> Value:
@@ -85,9 +80,8 @@ def linear_classifier(
         return winner(b, scores, labels), transformed(b, scores, post_transform)
     both = two_sided(b, scores)
     if len(labels) != 2:
-        return winner(b, both, as_strings(["0", "1"]) if classlabels_strings else np.arange(2)), transformed(
-            b, scores, post_transform
-        )
+        labels = as_strings(["0", "1"]) if classlabels_strings else np.arange(2)
+        return winner(b, both, labels), transformed(b, scores, post_transform)
     if post_transform == "NONE":  # ONNX Runtime takes a lone score for a probability
         return winner(b, both, labels), b("concat", b("sub", 1, scores), scores, axis=1)
     return winner(b, both, labels), transformed(b, both, post_transform)

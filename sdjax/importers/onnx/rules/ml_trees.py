@@ -1,13 +1,13 @@
 """The tree ensembles of ai.onnx.ml, in both their encodings, as the tables of `tree_leaves` and `combine_leaves`."""
 
-import inspect
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from sdjax.importers.onnx.registry import NodeBuilder, rule
-from sdjax.importers.onnx.rules.ml_models import ML, Floats, Ints, Strings, either, transformed, two_sided, winner
+from sdjax.importers.onnx.registry import ML, Floats, Ints, NodeBuilder, Strings, rule
+from sdjax.importers.onnx.rules.ml_models import either, transformed, two_sided, winner
+from sdjax.importers.rule_tables import with_attributes_of
 from sdjax.ir.dtypes import HostArray
 from sdjax.ir.graph import Value
 from sdjax.ops.families.trees import EQUAL, GREATER, LESS, MISSING
@@ -125,13 +125,6 @@ def _listed_forest(
     )
 
 
-def _with_node_attributes(function: Any) -> Any:
-    """Declare that a rule's `**nodes` are the attributes of `_listed_forest`, so that any other is refused."""
-    own, shared = (list(inspect.signature(each).parameters.values()) for each in (function, _listed_forest))
-    function.__signature__ = inspect.Signature(own[:-1] + shared[1:])
-    return function
-
-
 def _based(b: NodeBuilder, scores: Value, base: HostArray, width: int) -> Value:
     if len(base) not in (0, 1, width):
         raise ValueError(f"it has {len(base)} base values for {width} scores")
@@ -139,7 +132,7 @@ def _based(b: NodeBuilder, scores: Value, base: HostArray, width: int) -> Value:
 
 
 @rule("TreeEnsembleRegressor", 1, ML)
-@_with_node_attributes
+@with_attributes_of(_listed_forest)
 def tree_ensemble_regressor(
     b: NodeBuilder,
     x: Value,
@@ -164,7 +157,7 @@ def tree_ensemble_regressor(
 
 
 @rule("TreeEnsembleClassifier", 1, ML)
-@_with_node_attributes
+@with_attributes_of(_listed_forest)
 def tree_ensemble_classifier(
     b: NodeBuilder,
     x: Value,

@@ -5,20 +5,19 @@ from typing import Any
 
 from onnx import TensorProto
 
-from sdjax.importers.onnx.registry import NodeBuilder, rule
+from sdjax.importers.onnx.registry import MICROSOFT, Ints, NodeBuilder, rule
 from sdjax.importers.onnx.rules.casts import refuse_six_bits
-from sdjax.importers.onnx.rules.convolutions import sliding
+from sdjax.importers.onnx.rules.convolutions import convolving
 from sdjax.importers.onnx.rules.creation import optional_dtype
 from sdjax.importers.onnx.tensors import read_dtype
+from sdjax.importers.rule_tables import with_attributes_of
 from sdjax.ir.errors import UnsupportedError
 from sdjax.ir.graph import Value
 from sdjax.ops.families.ggml_blocks import FORMATS
 
-Ints = Sequence[int]
-
 
 # Before opset 23 the precision of the division is left open, and ONNX Runtime's is float32.
-@rule("QuantizeLinear", 1, "com.microsoft")
+@rule("QuantizeLinear", 1, MICROSOFT)
 @rule("QuantizeLinear", 10)
 def quantize_linear_10(
     b: NodeBuilder,
@@ -53,7 +52,7 @@ def quantize_linear(
     return b("quantize_linear", x, scale, zero_point, precision=optional_dtype(precision), **options)
 
 
-@rule("DequantizeLinear", 1, "com.microsoft")
+@rule("DequantizeLinear", 1, MICROSOFT)
 @rule("DequantizeLinear", 10)
 def dequantize_linear(
     b: NodeBuilder,
@@ -108,22 +107,16 @@ def qlinear_matmul(
 
 
 @rule("ConvInteger", 10)
+@with_attributes_of(convolving)
 def conv_integer(
     b: NodeBuilder,
     x: Value,
     weights: Value,
     x_zero: Value | None = None,
     weights_zero: Value | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    **attributes: Any,
 ) -> Value:
-    options = sliding(auto_pad, pads, strides, dilations)
-    return b("integer_conv", x, weights, x_zero, weights_zero, groups=group, **options)
+    return b("integer_conv", x, weights, x_zero, weights_zero, **convolving(**attributes))
 
 
 def channels_first(b: NodeBuilder, x: Value, channels_last: int) -> Value:
@@ -134,8 +127,9 @@ def channels_back(b: NodeBuilder, x: Value, channels_last: int) -> Value:
     return b("move_axis", x, 1, -1) if channels_last else x
 
 
-@rule("QLinearConv", 1, "com.microsoft")
+@rule("QLinearConv", 1, MICROSOFT)
 @rule("QLinearConv", 10)
+@with_attributes_of(convolving)
 def qlinear_conv(
     b: NodeBuilder,
     x: Value,
@@ -148,14 +142,9 @@ def qlinear_conv(
     zero: Value,
     bias: Value | None = None,
     *,
-    auto_pad: str = "NOTSET",
     channels_last: int = 0,
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    **attributes: Any,
 ) -> Value:
-    options: dict[str, Any] = sliding(auto_pad, pads, strides, dilations) | {"groups": group}
+    options = convolving(**attributes)
     sums = b("integer_conv", channels_first(b, x, channels_last), weights, x_zero, weights_zero, bias, **options)
     return channels_back(b, b("rescale_sums", sums, x_scale, weights_scale, scale, zero, axis=1), channels_last)

@@ -1,15 +1,13 @@
 """The com.microsoft ops that ONNX Runtime's quantiser writes, and its optimiser for quantised models."""
 
-from collections.abc import Sequence
+from typing import Any
 
-from sdjax.importers.onnx.registry import NodeBuilder, rule
+from sdjax.importers.onnx.registry import MICROSOFT, NodeBuilder, rule
 from sdjax.importers.onnx.rules.convolutions import average_pool, global_average_pool, max_pool
 from sdjax.importers.onnx.rules.quantized import channels_back, channels_first
+from sdjax.importers.rule_tables import with_attributes_of
 from sdjax.ir.errors import UnsupportedError
 from sdjax.ir.graph import Value
-
-DOMAIN = "com.microsoft"
-Ints = Sequence[int]
 
 _FP4 = (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)
 # The levels of bitsandbytes' two types. Those of NF4 are quantiles of a normal distribution.
@@ -32,7 +30,7 @@ def _codes(b: NodeBuilder, x: Value, scale: Value, zero: Value | None, like: Val
 
 
 def _binary(op_type: str, op: str) -> None:
-    @rule(op_type, 1, DOMAIN)
+    @rule(op_type, 1, MICROSOFT)
     def combine(
         b: NodeBuilder,
         x: Value,
@@ -51,14 +49,14 @@ _binary("QLinearAdd", "add")
 _binary("QLinearMul", "mul")
 
 
-@rule("QLinearSigmoid", 1, DOMAIN)
+@rule("QLinearSigmoid", 1, MICROSOFT)
 def qlinear_sigmoid(
     b: NodeBuilder, x: Value, x_scale: Value, x_zero: Value | None, scale: Value, zero: Value | None = None
 ) -> Value:
     return _codes(b, b("sigmoid", _floats(b, x, x_scale, x_zero)), scale, zero, x)
 
 
-@rule("QLinearLeakyRelu", 1, DOMAIN)
+@rule("QLinearLeakyRelu", 1, MICROSOFT)
 def qlinear_leaky_relu(
     b: NodeBuilder,
     x: Value,
@@ -72,7 +70,7 @@ def qlinear_leaky_relu(
     return _codes(b, b("leaky_relu", _floats(b, x, x_scale, x_zero), alpha), scale, zero, x)
 
 
-@rule("QLinearSoftmax", 1, DOMAIN)
+@rule("QLinearSoftmax", 1, MICROSOFT)
 def qlinear_softmax(
     b: NodeBuilder,
     x: Value,
@@ -88,7 +86,7 @@ def qlinear_softmax(
     return _codes(b, b(op, _floats(b, x, x_scale, x_zero), axis), scale, zero, x)
 
 
-@rule("QLinearWhere", 1, DOMAIN)
+@rule("QLinearWhere", 1, MICROSOFT)
 def qlinear_where(
     b: NodeBuilder,
     condition: Value,
@@ -105,7 +103,7 @@ def qlinear_where(
     return _codes(b, chosen, scale, zero, x)
 
 
-@rule("QLinearConcat", 1, DOMAIN)
+@rule("QLinearConcat", 1, MICROSOFT)
 def qlinear_concat(b: NodeBuilder, scale: Value, zero: Value, *inputs: Value, axis: int) -> Value:
     if not inputs or len(inputs) % 3:
         raise ValueError("it needs a scale and a zero point after each tensor")
@@ -113,7 +111,7 @@ def qlinear_concat(b: NodeBuilder, scale: Value, zero: Value, *inputs: Value, ax
     return _codes(b, b("concat", *parts, axis=axis), scale, zero, inputs[0])
 
 
-@rule("QLinearGlobalAveragePool", 1, DOMAIN)
+@rule("QLinearGlobalAveragePool", 1, MICROSOFT)
 def qlinear_global_average_pool(
     b: NodeBuilder, x: Value, x_scale: Value, x_zero: Value, scale: Value, zero: Value, *, channels_last: int = 0
 ) -> Value:
@@ -121,7 +119,8 @@ def qlinear_global_average_pool(
     return _codes(b, channels_back(b, means, channels_last), scale, zero, x)
 
 
-@rule("QLinearAveragePool", 1, DOMAIN)
+@rule("QLinearAveragePool", 1, MICROSOFT)
+@with_attributes_of(average_pool)
 def qlinear_average_pool(
     b: NodeBuilder,
     x: Value,
@@ -130,53 +129,21 @@ def qlinear_average_pool(
     scale: Value,
     zero: Value | None = None,
     *,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
     channels_last: int = 0,
-    count_include_pad: int = 0,
-    pads: Ints = (),
-    strides: Ints = (),
+    **attributes: Any,
 ) -> Value:
-    means = average_pool(
-        b,
-        channels_first(b, _floats(b, x, x_scale, x_zero), channels_last),
-        kernel_shape=kernel_shape,
-        auto_pad=auto_pad,
-        ceil_mode=ceil_mode,
-        count_include_pad=count_include_pad,
-        pads=pads,
-        strides=strides,
-    )
+    means = average_pool(b, channels_first(b, _floats(b, x, x_scale, x_zero), channels_last), **attributes)
     return _codes(b, channels_back(b, means, channels_last), scale, zero, x)
 
 
-@rule("NhwcMaxPool", 1, DOMAIN)
-def nhwc_max_pool(
-    b: NodeBuilder,
-    x: Value,
-    *,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Value:
-    results = max_pool(
-        b,
-        channels_first(b, x, 1),
-        kernel_shape=kernel_shape,
-        auto_pad=auto_pad,
-        ceil_mode=ceil_mode,
-        dilations=dilations,
-        pads=pads,
-        strides=strides,
-    )
+@rule("NhwcMaxPool", 1, MICROSOFT)
+@with_attributes_of(max_pool)
+def nhwc_max_pool(b: NodeBuilder, x: Value, **attributes: Any) -> Value:
+    results = max_pool(b, channels_first(b, x, 1), **attributes)
     return channels_back(b, results[0], 1)
 
 
-@rule("QGemm", 1, DOMAIN)
+@rule("QGemm", 1, MICROSOFT)
 def qgemm(
     b: NodeBuilder,
     x: Value,
@@ -198,7 +165,7 @@ def qgemm(
     return b("rescale_sums", sums if bias is None else b("add", sums, bias), x_scale, y_scale, scale, zero, alpha=alpha)
 
 
-@rule("MatMulIntegerToFloat", 1, DOMAIN)
+@rule("MatMulIntegerToFloat", 1, MICROSOFT)
 def matmul_integer_to_float(
     b: NodeBuilder,
     x: Value,
@@ -213,7 +180,7 @@ def matmul_integer_to_float(
     return product if bias is None else b("add", product, bias)
 
 
-@rule("DynamicQuantizeMatMul", 1, DOMAIN)
+@rule("DynamicQuantizeMatMul", 1, MICROSOFT)
 def dynamic_quantize_matmul(
     b: NodeBuilder, x: Value, y: Value, y_scale: Value, y_zero: Value | None = None, bias: Value | None = None
 ) -> Value:
@@ -222,7 +189,7 @@ def dynamic_quantize_matmul(
 
 
 # `accuracy_level` permits a coarser product, which is not made use of.
-@rule("MatMulNBits", 1, DOMAIN)
+@rule("MatMulNBits", 1, MICROSOFT)
 def matmul_n_bits(
     b: NodeBuilder,
     x: Value,
@@ -246,7 +213,7 @@ def matmul_n_bits(
     return product if bias is None else b("add", product, bias)
 
 
-@rule("MatMulBnb4", 1, DOMAIN)
+@rule("MatMulBnb4", 1, MICROSOFT)
 def matmul_bnb4(
     b: NodeBuilder,
     x: Value,
@@ -266,7 +233,7 @@ def matmul_bnb4(
     return b("mmul", x, weights, transpose_y=bool(transB))
 
 
-@rule("GatherBlockQuantized", 1, DOMAIN)
+@rule("GatherBlockQuantized", 1, MICROSOFT)
 def gather_block_quantized(
     b: NodeBuilder,
     codes: Value,

@@ -1,16 +1,18 @@
 """ONNX Runtime's quantised attention, embeddings and LSTM: the float layers, on what the codes stand for."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from sdjax.importers.onnx.registry import NodeBuilder, rule
+from sdjax.importers.onnx.registry import MICROSOFT, NodeBuilder, rule
 from sdjax.importers.onnx.rules.attention import projected_attention
-from sdjax.importers.onnx.rules.fused import embed_layer_normalization
-from sdjax.importers.onnx.rules.quantized_contrib import DOMAIN
-from sdjax.importers.onnx.rules.recurrent import activation_options
+from sdjax.importers.onnx.rules.fused_norms import embed_layer_normalization
+from sdjax.importers.onnx.rules.recurrent import recurring
+from sdjax.importers.rule_tables import with_attributes_of
 from sdjax.ir.graph import Value
 
 
-@rule("QAttention", 1, DOMAIN)
+@rule("QAttention", 1, MICROSOFT)
+@with_attributes_of(projected_attention)
 def q_attention(
     b: NodeBuilder,
     x: Value,
@@ -22,13 +24,7 @@ def q_attention(
     x_zero: Value | None = None,
     weights_zero: Value | None = None,
     past: Value | None = None,
-    *,
-    num_heads: int,
-    do_rotary: int = 0,
-    mask_filter_value: float = -10000.0,
-    past_present_share_buffer: int = 0,
-    scale: float = 0.0,
-    unidirectional: int = 0,
+    **attributes: Any,
 ) -> Sequence[Value]:
     return projected_attention(
         b,
@@ -37,16 +33,11 @@ def q_attention(
         bias,
         padding,
         past,
-        num_heads=num_heads,
-        do_rotary=do_rotary,
-        mask_filter_value=mask_filter_value,
-        past_present_share_buffer=past_present_share_buffer,
-        scale=scale,
-        unidirectional=unidirectional,
+        **attributes,
     )
 
 
-@rule("QEmbedLayerNormalization", 1, DOMAIN)
+@rule("QEmbedLayerNormalization", 1, MICROSOFT)
 def q_embed_layer_normalization(
     b: NodeBuilder, tokens: Value, segments: Value | None, *inputs: Value | None, epsilon: float = 1e-12
 ) -> Sequence[Value]:
@@ -62,24 +53,20 @@ def q_embed_layer_normalization(
     )
 
 
-@rule("DynamicQuantizeLSTM", 1, DOMAIN)
+@rule("DynamicQuantizeLSTM", 1, MICROSOFT)
+@with_attributes_of(recurring)
 def dynamic_quantize_lstm(
     b: NodeBuilder,
     x: Value,
     weights: Value,
     recurrent: Value,
     *inputs: Value | None,
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    activations: Sequence[str] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int = 0,
     input_forget: int = 0,
+    **attributes: Any,
 ) -> Sequence[Value]:
     """The last inputs of an LSTM are followed by a scale and a zero point for each of its two weights."""
     if len(inputs) != 9:
         raise ValueError(f"it needs 12 inputs, not {len(inputs) + 3}")
     matrices = b("dequantize_gates", weights, *inputs[5:7]), b("dequantize_gates", recurrent, *inputs[7:])
-    options = activation_options(activations, activation_alpha, activation_beta) | {"coupled": bool(input_forget)}
-    return b.several("quantized_lstm_sequence", x, *matrices, *inputs[:5], direction=direction, clip=clip, **options)
+    options = recurring(**attributes) | {"coupled": bool(input_forget)}
+    return b.several("quantized_lstm_sequence", x, *matrices, *inputs[:5], **options)

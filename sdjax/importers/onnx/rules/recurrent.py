@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sdjax.importers.onnx.registry import NodeBuilder, rule
+from sdjax.importers.onnx.registry import Floats, NodeBuilder, Strings, rule
+from sdjax.importers.rule_tables import with_attributes_of
 from sdjax.ir.errors import UnsupportedError
 from sdjax.ir.graph import Value
 
@@ -23,67 +24,47 @@ _ACTIVATIONS = {
 }
 
 
-def activation_options(names: Sequence[str | bytes], alphas: Sequence[float], betas: Sequence[float]) -> dict[str, Any]:
-    """The activations, each of which takes the next alpha and beta if it has a use for them."""
-    texts = [name.decode() if isinstance(name, bytes) else name for name in names]
-    if unknown := [text for text in texts if text.lower() not in _ACTIVATIONS]:
+def recurring(
+    *,
+    activation_alpha: Floats = (),
+    activation_beta: Floats = (),
+    activations: Strings = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int = 0,
+) -> dict[str, Any]:
+    """The attributes of `rnn_sequence` and its kin. Each activation takes the next alpha and beta if it needs them."""
+    if unknown := [name for name in activations if name.lower() not in _ACTIVATIONS]:
         raise UnsupportedError(f"with the activation {unknown[0]!r}")
-    known, next_alpha, next_beta = [_ACTIVATIONS[text.lower()] for text in texts], iter(alphas), iter(betas)
+    known = [_ACTIVATIONS[name.lower()] for name in activations]
+    alphas, betas = iter(activation_alpha), iter(activation_beta)
     options = {
         "activations": [kind for kind, _ in known],
-        "alphas": [next(next_alpha, None) if count > 0 else None for _, count in known],
-        "betas": [next(next_beta, None) if count > 1 else None for _, count in known],
+        "alphas": [next(alphas, None) if count > 0 else None for _, count in known],
+        "betas": [next(betas, None) if count > 1 else None for _, count in known],
     }
-    return options if names else {}
+    return {"direction": direction, "clip": clip, **(options if known else {})}
 
 
 @rule("RNN", 7)
-def rnn(
-    b: NodeBuilder,
-    *inputs: Value | None,
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    activations: Sequence[str] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int = 0,
-    layout: int = 0,
-) -> Sequence[Value]:
-    options = activation_options(activations, activation_alpha, activation_beta)
-    return b.several("rnn_sequence", *inputs, direction=direction, batch_first=bool(layout), clip=clip, **options)
+@with_attributes_of(recurring)
+def rnn(b: NodeBuilder, *inputs: Value | None, layout: int = 0, **attributes: Any) -> Sequence[Value]:
+    return b.several("rnn_sequence", *inputs, batch_first=bool(layout), **recurring(**attributes))
 
 
 @rule("GRU", 7)
+@with_attributes_of(recurring)
 def gru(
-    b: NodeBuilder,
-    *inputs: Value | None,
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    activations: Sequence[str] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int = 0,
-    layout: int = 0,
-    linear_before_reset: int = 0,
+    b: NodeBuilder, *inputs: Value | None, layout: int = 0, linear_before_reset: int = 0, **attributes: Any
 ) -> Sequence[Value]:
-    options = activation_options(activations, activation_alpha, activation_beta) | {
-        "reset_after": bool(linear_before_reset)
-    }
-    return b.several("gru_sequence", *inputs, direction=direction, batch_first=bool(layout), clip=clip, **options)
+    options = recurring(**attributes) | {"reset_after": bool(linear_before_reset)}
+    return b.several("gru_sequence", *inputs, batch_first=bool(layout), **options)
 
 
 @rule("LSTM", 7)
+@with_attributes_of(recurring)
 def lstm(
-    b: NodeBuilder,
-    *inputs: Value | None,
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    activations: Sequence[str] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int = 0,
-    input_forget: int = 0,
-    layout: int = 0,
+    b: NodeBuilder, *inputs: Value | None, input_forget: int = 0, layout: int = 0, **attributes: Any
 ) -> Sequence[Value]:
-    options = activation_options(activations, activation_alpha, activation_beta) | {"coupled": bool(input_forget)}
-    return b.several("lstm_sequence", *inputs, direction=direction, batch_first=bool(layout), clip=clip, **options)
+    options = recurring(**attributes) | {"coupled": bool(input_forget)}
+    return b.several("lstm_sequence", *inputs, batch_first=bool(layout), **options)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 import onnx
 
-from sdjax.importers.onnx.registry import NodeBuilder, rule
+from sdjax.importers.onnx.registry import ML, NodeBuilder, rule
+from sdjax.importers.onnx.rules.ml_models import either
 from sdjax.importers.onnx.tensors import read_dtype, read_type
-from sdjax.ir.dtypes import as_strings
 from sdjax.ir.graph import Value
 
 
@@ -73,11 +73,10 @@ def optional_get_element(b: NodeBuilder, x: Value) -> Value:
     return b("optional_content", x)
 
 
-@rule("ZipMap", 1, "ai.onnx.ml")
+@rule("ZipMap", 1, ML)
 def zip_map(
     b: NodeBuilder, x: Value, *, classlabels_int64s: Sequence[int] = (), classlabels_strings: Sequence[str] = ()
 ) -> Value:
     if bool(classlabels_int64s) == bool(classlabels_strings):
         raise ValueError("it needs labels that are either integers or strings")
-    keys = as_strings(classlabels_strings) if classlabels_strings else np.array(classlabels_int64s, np.int64)
-    return b("zip_maps", b.constant(keys), x)
+    return b("zip_maps", b.constant(either(classlabels_int64s, classlabels_strings)), x)

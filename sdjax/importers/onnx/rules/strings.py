@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sdjax.importers.onnx.registry import NodeBuilder, rule
+from sdjax.importers.onnx.registry import MICROSOFT, NodeBuilder, rule
 from sdjax.ir.errors import UnsupportedError
 from sdjax.ir.graph import Value
 from sdjax.ops.patterns import compiled
@@ -33,7 +33,7 @@ def regex_full_match(b: NodeBuilder, x: Value, *, pattern: str = "") -> Value:
     return b("match_strings", x, _usable(pattern))
 
 
-@rule("StringNormalizer", 1, "com.microsoft")
+@rule("StringNormalizer", 1, MICROSOFT)
 @rule("StringNormalizer", 10)
 def string_normalizer(
     b: NodeBuilder,
@@ -49,7 +49,7 @@ def string_normalizer(
     return b("normalize_strings", x, stopwords, case_change_action, match_case=bool(is_case_sensitive))
 
 
-@rule("Tokenizer", 1, "com.microsoft")
+@rule("Tokenizer", 1, MICROSOFT)
 def tokenizer(
     b: NodeBuilder,
     x: Value,

@@ -1,5 +1,5 @@
 """How to read the ops that the table cannot describe. Where Java's kernel has a defect, so has what is built here."""
 
-from sdjax.importers.samediff.rules import backward, elementwise, layers, reductions, shapes, tensor_arrays, windows
+from sdjax.importers.rule_tables import import_modules
 
-__all__ = ["backward", "elementwise", "layers", "reductions", "shapes", "tensor_arrays", "windows"]
+import_modules(__name__)

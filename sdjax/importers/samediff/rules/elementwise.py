@@ -7,10 +7,20 @@ import numpy as np
 
 from sdjax.importers.samediff.entries import member
 from sdjax.importers.samediff.reading import Reading, reads
-from sdjax.importers.samediff.table import CONDITIONS
 from sdjax.ir.dtypes import BOOL, INT64, as_dtype, is_float
 from sdjax.ir.graph import Value
 from sdjax.ops.conditions import EPSILON, Condition
+
+# The conditions, by Java's numbers. 10, which compares a magnitude for equality, is none of ours.
+_CONDITIONS = dict(
+    enumerate(
+        str.split(
+            "eps_equals eps_not_equals less_than greater_than less_than_or_equal greater_than_or_equal abs_less_than "
+            "abs_greater_than is_infinite is_nan abs_equals not_equals abs_greater_than_or_equal "
+            "abs_less_than_or_equal is_finite not_finite"
+        )
+    )
+)
 
 
 @reads("floordiv")
@@ -80,7 +90,7 @@ def _where(n: Reading) -> Any:
 
 def _tested(n: Reading, value: float, epsilon: float, mode: float) -> tuple[Value, Condition]:
     """The first input and the condition, whose value Java casts to the input's dtype."""
-    x, kind = n.inputs[0], member(CONDITIONS, mode, "condition")  # type: ignore[arg-type]
+    x, kind = n.inputs[0], member(_CONDITIONS, mode, "condition")  # type: ignore[arg-type]
     if not is_float(n.input_dtypes[0]) and math.isfinite(value):
         value = int(value)
     return (

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from sdjax.importers.dataflow import FlowNode
+from sdjax.importers.tensorflow.attributes import read_attribute
 from sdjax.importers.tensorflow.registry import NodeBuilder, rule
 from sdjax.importers.tensorflow.restoring import resource_key
-from sdjax.importers.tensorflow.tensors import read_attribute
 from sdjax.ir.dtypes import STRING, DType, HostArray, as_strings
 from sdjax.ir.errors import UnsupportedError
 from sdjax.ir.graph import Value

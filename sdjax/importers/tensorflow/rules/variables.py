@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from sdjax.importers.dataflow.state import Variable
+from sdjax.importers.rule_tables import with_attributes_of
 from sdjax.importers.tensorflow.registry import NodeBuilder, rule
 from sdjax.importers.tensorflow.restoring import resource_key
-from sdjax.importers.tensorflow.rules.indexing import refuses_bad_indices, scattered, slice_assigned
+from sdjax.importers.tensorflow.rules.indexing import refuses_bad_indices, scattered, slice_assigned, strided_slice
 from sdjax.ir.dtypes import DType, is_float
 from sdjax.ir.errors import ModelFileError
 from sdjax.ir.graph import Value, VariableType
@@ -99,5 +100,6 @@ for _name in ("Update", "Add", "Sub", "Max", "Min"):
 
 
 @rule("StridedSliceAssign ResourceStridedSliceAssign", handles=True)
+@with_attributes_of(strided_slice)
 def assign_slice(b: NodeBuilder, target: Any, *inputs: Any, **masks: int) -> Sequence[Any]:
     return _updated(b, target, lambda old, *rest: slice_assigned(b, old, rest[:3], rest[3], masks), *inputs)

@@ -1,7 +1,10 @@
 """Activation functions."""
 
 import math
+from collections.abc import Sequence
 
+from sdjax.ir.dtypes import BOOL
+from sdjax.ir.errors import UnsupportedError
 from sdjax.ops.signature import Ints
 from sdjax.serde.onnx.idioms import Idioms
 from sdjax.serde.onnx.registry import rule
@@ -74,3 +77,37 @@ rule("crelu")(lambda b, x, axis: b.concat([relu(b, x), b.where(x < 0, -x, 0)], a
 rule("softmax")(lambda b, x, axis: b.softmax(x, axis))
 rule("log_softmax")(lambda b, x, axis: b.softmax(x, axis, log=True))
 rule("dropout")(lambda b, x, rate, keep_prob: x)
+
+
+rule("scaled_elu")(lambda b, x, alpha, gamma: b("Selu", x, alpha=alpha, gamma=gamma))
+rule("celu")(lambda b, x, alpha: b.where(x > 0, x, (b("Exp", x / alpha) - 1) * alpha))
+rule("broadcast_prelu")(lambda b, x, slope: b("PRelu", x, slope) if x.is_float else b.where(x < 0, slope * x, x))
+rule("hard_swish")(lambda b, x: x * b("HardSigmoid", x, alpha=1 / 6, beta=0.5))
+rule("scaled_swish")(lambda b, x, alpha: x * b("Sigmoid", x * alpha))
+
+
+@rule()
+def gated_linear_unit(b: Idioms, gate: Wire, x: Wire, activation: str, alpha: float) -> Wire:
+    if activation == "swish":
+        return gate * b("Sigmoid", gate * alpha) * x
+    return gelu(b, gate, "none" if activation == "gelu" else "tanh") * x
+
+
+@rule()
+def shrink(b: Idioms, x: Wire, threshold: float, bias: float) -> Wire:
+    x = b.floating(x)
+    return b.where(x < -threshold, x + bias, b.where(x > threshold, x - bias, 0))
+
+
+@rule()
+def switched_dropout(b: Idioms, x: Wire, rate: Wire, active: Wire) -> Sequence[Wire]:
+    if active.array is not None and not active.array.any():
+        return x, b.full(b.shape(x), True, BOOL)
+    return b.several(2, "Dropout", x, ratio=b.scalar(rate), training_mode=b.scalar(active))
+
+
+@rule()
+def transform_scores(b: Idioms, x: Wire, how: str) -> Wire:
+    if how not in ("softmax", "logistic"):
+        raise UnsupportedError(f"with how={how!r}")
+    return b.softmax(x) if how == "softmax" else b("Sigmoid", x)

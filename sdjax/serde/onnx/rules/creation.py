@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from sdjax.importers.onnx.protos import element_type
 from sdjax.ir.dtypes import FLOAT32, FLOAT64, INT64, DType, is_float
 from sdjax.ir.errors import UnsupportedError
 from sdjax.ops.signature import Ints, Scalar
 from sdjax.serde.onnx.idioms import Idioms
 from sdjax.serde.onnx.registry import rule
-from sdjax.serde.onnx.wires import Extent, Wire, element_type
+from sdjax.serde.onnx.wires import Extent, Wire
 
 
 @rule("fill", "create")
@@ -153,3 +154,25 @@ rule("fill_like", "scalar_set")(lambda b, x, value: b.full(b.shape(x), value, x.
 rule("zeros_like")(lambda b, x, dtype: b.full(b.shape(x), 0, x.dtype if dtype is None else dtype))
 rule("ones_like")(lambda b, x, dtype: b.full(b.shape(x), 1, x.dtype if dtype is None else dtype))
 rule("trace")(lambda b, x: b.sum(matrix_diag_part(b, x), [-1]))
+
+
+rule("normal_like")(lambda b, x, mean, stddev, dtype: random_normal(b, mean, stddev, dtype or x.dtype, b.shape(x)))
+rule("uniform_like")(lambda b, x, low, high, dtype: random_uniform(b, low, high, dtype or x.dtype, b.shape(x)))
+
+
+@rule()
+def triangle(b: Idioms, x: Wire, diagonal: Wire | None, upper: bool) -> Wire:
+    above, edge = offsets(b, b.size(x, -2), b.size(x, -1)), b.extent(diagonal or 0)
+    return b.where(above >= edge if upper else above <= edge, x, 0)
+
+
+@rule()
+def eye_like(b: Idioms, x: Wire, diagonal: int, dtype: DType | None) -> Wire:
+    return offsets(b, b.size(x, 0), b.size(x, 1)).eq(diagonal)
+
+
+@rule()
+def one_hot_of_values(b: Idioms, indices: Wire, depth: Extent, values: Wire, axis: int) -> Wire:
+    size, places = b.extent(b.number(depth, INT64)), b.unsqueeze(indices.to(INT64), [-1])
+    hits = b.where(places < 0, places + size, places).eq(b.arange(size))
+    return b.where(b.move(hits, -1, axis), b.take(values, 1), b.take(values, 0))

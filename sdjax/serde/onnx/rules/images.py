@@ -1,4 +1,4 @@
-"""Resizing images, moving their blocks, and their colours."""
+"""Moving the blocks of images, and changing their colours."""
 
 import itertools
 import math
@@ -6,99 +6,17 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
-from sdjax.ir.dtypes import FLOAT32, HostArray
 from sdjax.ir.errors import UnsupportedError
-from sdjax.ops import OPS
-from sdjax.ops.apply import apply
-from sdjax.ops.context import Context
-from sdjax.ops.families.image_resizing import ImageResizeMethod
 from sdjax.ops.signature import Ints
 from sdjax.ops.windows import DataFormat, margin_pairs, per_axis
 from sdjax.serde.onnx.idioms import Idioms
 from sdjax.serde.onnx.registry import rule
-from sdjax.serde.onnx.rules.arithmetic import floor_mod, round_
-from sdjax.serde.onnx.rules.shapes import repeated
+from sdjax.serde.onnx.rules.arithmetic import floor_mod
+from sdjax.serde.onnx.rules.resizing import applied
 from sdjax.serde.onnx.rules.windows import channels_back, channels_first
 from sdjax.serde.onnx.wires import Extent, Wire
-
-
-def _applied(op: str, x: HostArray, **attrs: Any) -> HostArray:
-    """An op's result for a known array, from which the matrix of a linear op can be read."""
-    with jax.enable_x64(True):
-        return np.asarray(jax.jit(lambda x: apply(OPS[op], ["x"], attrs, [x], Context())[0])(x))
-
-
-def _interpolable(b: Idioms, x: Wire) -> Wire:
-    return b.wide(x) if x.is_float else x.to(FLOAT32)
-
-
-def _by_matrices(b: Idioms, op: str, x: Wire, size: Wire | Ints, **attrs: Any) -> Wire:
-    """A resize that ONNX lacks, as a product along each axis."""
-    if isinstance(size, Wire):
-        raise UnsupportedError("with computed size")
-    x = _interpolable(b, x)
-    for axis, count in zip((-3, -2), size, strict=True):
-        matrix = _applied(op, np.eye(x.fixed(axis), dtype=x.dtype)[:, None], size=(count, 1), **attrs)[:, 0]
-        x = b.move(b("MatMul", b.move(x, axis, -1), matrix.T), -1, axis)
-    return x
-
-
-@rule()
-def resize_bilinear(b: Idioms, x: Wire, size: Wire | Ints, align_corners: bool, half_pixel_centers: bool) -> Wire:
-    images = b.move(_interpolable(b, b.unsqueeze(x, [0] * (4 - x.rank))), 3, 1)
-    unused = np.zeros(0, np.float32) if b.opset < 13 else None
-    mode = "half_pixel" if half_pixel_centers else "align_corners" if align_corners else "asymmetric"
-    sizes = b.vector([*b.sizes(images)[:2], *b.items(size, 2)])
-    result = b(
-        "Resize", images, roi=unused, scales=unused, sizes=sizes, mode="linear", coordinate_transformation_mode=mode
-    )
-    return b.squeeze(b.transpose(result, [0, 2, 3, 1]), [0] * (4 - x.rank))
-
-
-@rule()
-def resize_nearest_neighbor(
-    b: Idioms, x: Wire, size: Wire | Ints, align_corners: bool, half_pixel_centers: bool
-) -> Wire:
-    """By sdjax's own arithmetic, so that a position on a pixel's border falls to the same side."""
-    for axis, count in zip((-3, -2), b.items(size, 2), strict=True):
-        source, target = (b.number(n, FLOAT32) for n in (b.size(x, axis), count))
-        step = (source - 1) / b.maximum(target - 1, 1) if align_corners else source / target
-        positions = (b.arange(count).to(FLOAT32) + (0.5 if half_pixel_centers else 0)) * step
-        pixels = round_(b, positions, False) if align_corners else b("Floor", positions)
-        x = b.take(x, b.minimum(pixels, source - 1), axis)
-    return x
-
-
-@rule()
-def resize_bicubic(b: Idioms, x: Wire, size: Ints, align_corners: bool, half_pixel_centers: bool) -> Wire:
-    return _by_matrices(
-        b, "resize_bicubic", x, size, align_corners=align_corners, half_pixel_centers=half_pixel_centers
-    )
-
-
-@rule()
-def resize_area(b: Idioms, x: Wire, size: Ints, align_corners: bool) -> Wire:
-    return _by_matrices(b, "resize_area", x, size, align_corners=align_corners)
-
-
-@rule()
-def image_resize(b: Idioms, x: Wire, size: Wire | Ints, antialias: bool, method: ImageResizeMethod) -> Wire:
-    if method is ImageResizeMethod.RESIZE_NEAREST:
-        return resize_nearest_neighbor(b, x, size, False, True)
-    if method is ImageResizeMethod.RESIZE_BILINEAR and not antialias:
-        return resize_bilinear(b, x, size, False, True)
-    return _by_matrices(b, "image_resize", x, size, antialias=antialias, method=method)
-
-
-@rule("upsampling2d", "upsampling3d")
-def upsampling(b: Idioms, x: Wire, scale: Ints, data_format: DataFormat) -> Wire:
-    spatial = [axis for axis, letter in enumerate(data_format.name) if letter not in "NC"]
-    for axis, times in zip(spatial, per_axis(scale, len(spatial), "scale"), strict=True):
-        x = repeated(b, x, times, axis)
-    return x
 
 
 @rule()
@@ -162,7 +80,7 @@ def batch_to_space(b: Idioms, x: Wire, blocks: Ints, crops: Wire | Ints) -> Wire
 def _mixing(op: str) -> Callable[..., Wire]:
     def write(b: Idioms, x: Wire, axis: int) -> Wire:
         x = b.move(b.wide(x), axis, -1)
-        return b.move(b("MatMul", x, _applied(op, np.eye(3, dtype=x.dtype), axis=-1)), -1, axis)
+        return b.move(b("MatMul", x, applied(op, np.eye(3, dtype=x.dtype), axis=-1)), -1, axis)
 
     return write
 

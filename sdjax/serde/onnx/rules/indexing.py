@@ -5,7 +5,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from sdjax.ir.dtypes import BOOL, INT64
+from sdjax.ir.dtypes import BOOL, FLOAT32, INT64
 from sdjax.ops.families.indexing import ARRAY, BOUND, ELLIPSIS
 from sdjax.ops.signature import Ints
 from sdjax.serde.onnx.idioms import END, Idioms, product
@@ -222,3 +222,18 @@ def search_sorted(b: Idioms, sequences: Wire, values: Wire, right: bool) -> Wire
     if values.is_float:
         below |= b("IsNaN", wanted) if right else b("IsNaN", wanted) & ~b("IsNaN", rows)
     return b.sum(below, [-1])
+
+
+@rule()
+def fit_columns(b: Idioms, x: Wire, width: int) -> Wire:
+    return fitted(b, b("Flatten", x.to(FLOAT32), axis=int(x.rank > 1)), (width,), 0, 1)
+
+
+rule("gather_elements")(lambda b, x, indices, axis: b("GatherElements", x, indices.to(INT64), axis=axis))
+rule("nonzero")(lambda b, x: b.part(nonzero(b, b.flat(x)), 0, 0, 0) if x.shape == () else nonzero(b, x))
+rule("compress")(lambda b, x, condition, axis: b("Compress", x, condition, axis=axis and x.axis(axis)))
+
+
+@rule()
+def unique_slices(b: Idioms, x: Wire, axis: int | None, sorted: bool) -> Sequence[Wire]:
+    return b.several(4, "Unique", x if x.is_float else x.to(INT64), axis=axis, sorted=int(sorted))

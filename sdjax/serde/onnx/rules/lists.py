@@ -1,10 +1,11 @@
 """Tensor arrays as ONNX's sequences. The shape of such a wire, if it has one, is its length."""
 
+from sdjax.importers.onnx.protos import element_type
 from sdjax.ir.dtypes import INT64, DType
 from sdjax.ops.signature import Ints
 from sdjax.serde.onnx.idioms import END, Idioms
 from sdjax.serde.onnx.registry import rule
-from sdjax.serde.onnx.wires import Extent, Wire, element_type
+from sdjax.serde.onnx.wires import Extent, Wire
 
 rule("list_unstack")(lambda b, x: b("SplitToSequence", x, keepdims=0))
 rule("list_concat")(lambda b, array: b("ConcatFromSequence", array, axis=0))

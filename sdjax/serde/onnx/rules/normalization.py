@@ -5,10 +5,12 @@ import operator
 from collections.abc import Sequence
 
 from sdjax.ir.dtypes import FLOAT32, FLOAT64
+from sdjax.ir.errors import UnsupportedError
 from sdjax.ops.signature import Axes, Ints
 from sdjax.serde.onnx.idioms import Idioms
 from sdjax.serde.onnx.registry import rule
 from sdjax.serde.onnx.rules.arithmetic import square
+from sdjax.serde.onnx.rules.reductions import norm2
 from sdjax.serde.onnx.wires import Wire
 
 rule("bias_add")(lambda b, x, bias, nchw: x + b.along(bias, x, [1 if nchw else -1]))
@@ -129,7 +131,58 @@ def fused_batch_norm(
 def local_response_normalization(
     b: Idioms, x: Wire, alpha: float, beta: float, bias: float, depth: int, axis: int
 ) -> Wire:
+    return _over_neighbours(b, x, axis, (depth, depth), alpha, beta, bias)
+
+
+def _over_neighbours(
+    b: Idioms, x: Wire, axis: int, reach: tuple[int, int], alpha: float, beta: float, bias: float
+) -> Wire:
     x, size = b.wide(x), b.size(x, axis)
-    squares = b.pad(square(x), [(depth, depth) if each == x.axis(axis) else (0, 0) for each in range(x.rank)])
-    total = functools.reduce(operator.add, (b.part(squares, at, size + at, axis) for at in range(2 * depth + 1)))
+    squares = b.pad(square(x), [reach if each == x.axis(axis) else (0, 0) for each in range(x.rank)])
+    total = functools.reduce(operator.add, (b.part(squares, at, size + at, axis) for at in range(sum(reach) + 1)))
     return x * b("Pow", total * alpha + bias, -beta)
+
+
+@rule()
+def frozen_batch_norm(b: Idioms, x: Wire, gain: Wire, bias: Wire, mean: Wire, variance: Wire, epsilon: float) -> Wire:
+    if x.rank < 2 or mean.rank > 1 or (x.shape and x.shape[1] not in (None, mean.fixed(0))):
+        raise UnsupportedError("with parameters that are not one for each channel")
+    return batch_norm(b, x, mean, variance, gain, bias, epsilon, (1,))
+
+
+@rule()
+def instance_norm(b: Idioms, x: Wire, gain: Wire, bias: Wire, groups: int | None, epsilon: float) -> Wire:
+    sizes = b.sizes(x)
+    grouped = x if groups is None else b.reshape(x, [sizes[0], groups, sizes[1] // groups, *sizes[2:]])
+    result = affine(b, standardize(b, grouped, range(2, grouped.rank), epsilon), [1], gain, bias)
+    return result if groups is None else b.reshape(result, sizes)
+
+
+@rule()
+def trailing_rms_norm(b: Idioms, x: Wire, gain: Wire, axis: int, epsilon: float) -> Sequence[Wire]:
+    x = b.wide(x)
+    root = b("Sqrt", b.mean(square(x), range(axis, 0 if axis < 0 else x.rank), True) + epsilon)
+    return (x / root).to(gain.dtype) * gain, 1 / root
+
+
+@rule()
+def mean_variance_norm(b: Idioms, x: Wire, axis: Axes, epsilon: float) -> Wire:
+    centred = b.wide(x) - b.mean(x, axis, True)
+    return centred / (b("Sqrt", b.mean(square(centred), axis, True)) + epsilon)
+
+
+@rule()
+def lp_normalize(b: Idioms, x: Wire, axis: int, p: int) -> Wire:
+    unit = b.ratio(x := b.wide(x), b.reduce("Max", abs(x), [axis], True))
+    return b.ratio(unit, b.sum(abs(unit), [axis], True) if p == 1 else norm2(b, unit, (axis,), True))
+
+
+@rule()
+def cross_channel_norm(b: Idioms, x: Wire, size: int, alpha: float, beta: float, bias: float) -> Wire:
+    return _over_neighbours(b, x, 1, ((size - 1) // 2, size // 2), alpha / size, beta, bias)
+
+
+@rule()
+def normalize_rows(b: Idioms, x: Wire, norm: str) -> Wire:
+    divisor = b.reduce(norm.title(), x, [-1], True)
+    return x / b.where(divisor.eq(0), 1, divisor)

@@ -268,3 +268,15 @@ rule("first_index")(lambda b, x, condition, axis, keepdims: _index(b, x, conditi
 rule("last_index")(lambda b, x, condition, axis, keepdims: _index(b, x, condition, axis, keepdims, True))
 rule("clip_by_norm")(lambda b, x, clip_value, axis: _clipped(b, x, clip_value, axis, 1))
 rule("clip_by_avg_norm")(lambda b, x, clip_value, axis: _clipped(b, x, clip_value, axis, b.count(x, axis)))
+
+
+rule("log_sum")(lambda b, x, axis, keepdims: b("Log", b.sum(b.floating(x), axis, keepdims)))
+rule("hardmax")(lambda b, x, axis, trailing: is_max(b, x, tuple(range(x.axis(axis), x.rank)) if trailing else (axis,)))
+
+
+@rule()
+def global_pool(b: Idioms, x: Wire, kind: str, p: float) -> Wire:
+    axes = tuple(range(2, x.rank))
+    if kind == "norm":
+        return b("Pow", b.sum(b("Pow", abs(b.wide(x)), p), axes, True), 1 / p)
+    return b.mean(x, axes, True) if kind == "mean" else reduce_max(b, x, axes, True)

@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from sdjax.ir.dtypes import FLOAT64, INT64
+from sdjax.ir.errors import UnsupportedError
 from sdjax.ops.signature import Ints
 from sdjax.serde.onnx.idioms import Idioms, product
 from sdjax.serde.onnx.registry import rule
@@ -173,3 +174,29 @@ def dynamic_stitch(b: Idioms, indices: Sequence[Wire], x: Sequence[Wire], size: 
     count = _given(b, size, _needed(b, rows))
     table = b.full([count + 1, *b.sizes(updates)[1:]], 0, updates.dtype)
     return b.part(overwritten(b, table, b.minimum(rows, count), updates), 0, count, 0)
+
+
+@rule()
+def scatter_elements(b: Idioms, x: Wire, indices: Wire, updates: Wire, axis: int, reduction: str) -> Wire:
+    _require_reduction(b, reduction)
+    return b(
+        "ScatterElements",
+        x,
+        indices.to(INT64),
+        updates,
+        axis=axis,
+        reduction=None if reduction == "none" else reduction,
+    )
+
+
+@rule()
+def scatter_slices(b: Idioms, x: Wire, indices: Wire, updates: Wire, reduction: str) -> Wire:
+    _require_reduction(b, reduction)
+    return by_coordinates(b, COMBINATIONS["update" if reduction == "none" else reduction], x, indices, updates)
+
+
+def _require_reduction(b: Idioms, reduction: str) -> None:
+    if reduction == "mean":
+        raise UnsupportedError("with reduction='mean'")
+    if reduction in ("max", "min"):
+        b.require_opset(18)

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sdjax.ir.dtypes import BOOL, INT64
+from sdjax.ir.dtypes import BOOL, INT64, NARROW, DType
+from sdjax.ir.errors import UnsupportedError
 from sdjax.ops.families.rearranging import PadMode
 from sdjax.ops.signature import Axes, Ints, Scalar
 from sdjax.serde.onnx.idioms import END, Idioms
@@ -168,3 +169,32 @@ def pad(b: Idioms, x: Wire, padding: Wire | Sequence[Ints], mode: PadMode, const
             mirrored, size = b.flip(x, [axis]), b.size(x, axis)
             x = b.concat([b.part(mirrored, size - before, END, axis), x, b.part(mirrored, 0, after, axis)], axis)
     return x
+
+
+rule("move_axis")(lambda b, x, source, destination: b.move(x, source, destination))
+rule("as_rows")(lambda b, x: b.unsqueeze(x, [0]) if x.rank == 1 else x)
+
+
+@rule()
+def narrow_cast(b: Idioms, x: Wire, like: Wire | None, dtype: DType | None, saturate: bool, rounding: str) -> Wire:
+    if (dtype := like.dtype if like and dtype is None else dtype) in NARROW and dtype != x.dtype:
+        raise UnsupportedError(f"to {dtype}")
+    return x.to(dtype)
+
+
+@rule()
+def pad_axes(b: Idioms, x: Wire, pads: Wire | Ints, constant: Wire | None, axes: Axes, mode: str) -> Wire:
+    if mode == "wrap":
+        b.require_opset(19)
+    chosen = x.axes(axes)
+    counts = b.items(pads, 2 * len(chosen))
+    pairs = dict(zip(chosen, zip(counts, counts[len(chosen) :], strict=False), strict=True))
+    fill = b.scalar(constant) if constant and constant.shape != (0,) else 0
+    return b.pad(x, [pairs.get(axis, (0, 0)) for axis in range(x.rank)], fill, mode)
+
+
+@rule()
+def axes_or_all(b: Idioms, x: Wire, axes: Wire, of_size_one: bool) -> Wire:
+    if axes.fixed(0):
+        return axes
+    return b.constant([axis for axis in range(x.rank) if not of_size_one or x.fixed(axis) == 1], INT64)

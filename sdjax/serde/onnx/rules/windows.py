@@ -69,9 +69,12 @@ def sliding(
     return b.pad(x, [(0, 0), (0, 0), *pairs], fill), attributes
 
 
+def kernel_of(filters: Wire) -> Ints:
+    return tuple(filters.fixed(axis) for axis in range(2, filters.rank))
+
+
 def _window(filters: Wire, stride: Ints, dilation: Ints, padding: Any) -> Window:
-    kernel = tuple(filters.fixed(axis) for axis in range(2, filters.rank))
-    return window_of(len(kernel), kernel, stride, dilation, padding)
+    return window_of(filters.rank - 2, kernel_of(filters), stride, dilation, padding)
 
 
 def _convolved(b: Idioms, x: Wire, filters: Wire, bias: Wire | None, window: Window, groups: int) -> Wire:

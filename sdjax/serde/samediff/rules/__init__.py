@@ -1,15 +1,5 @@
 """How to write the ops that the table cannot describe, and those where Java's kernel of the name has a defect."""
 
-from sdjax.serde.samediff.rules import (
-    elementwise,
-    indexing,
-    layers,
-    lists,
-    losses,
-    products,
-    reductions,
-    shapes,
-    windows,
-)
+from sdjax.importers.rule_tables import import_modules
 
-__all__ = ["elementwise", "indexing", "layers", "lists", "losses", "products", "reductions", "shapes", "windows"]
+import_modules(__name__)

@@ -1,4 +1,4 @@
-"""Element-wise ops, activations, conditions and random ops."""
+"""Element-wise ops, activations and conditions."""
 
 import math
 from collections.abc import Callable
@@ -6,18 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from sdjax.importers.samediff.entries import JavaOp
+from sdjax.importers.samediff.flat import Family
 from sdjax.importers.samediff.table import FOR_OP
-from sdjax.ir.dtypes import BOOL, FLOAT64, INT64
-from sdjax.ir.errors import UnsupportedError
+from sdjax.ir.dtypes import BOOL, FLOAT64
 from sdjax.ir.graph import Value
 from sdjax.ops.conditions import Condition
-from sdjax.serde.samediff.writing import Writing, writes
-
-
-def _formulas(**formulas: Callable[..., Any]) -> None:
-    for name, formula in formulas.items():
-        writes(name)(formula)
+from sdjax.serde.samediff.writing import Writing, formulas, writes
 
 
 def _farther(relation: str) -> Callable[..., Any]:
@@ -28,7 +22,7 @@ def _numeric(op: str) -> Callable[..., Any]:
     return lambda n, x, y, comparable: n.op(op, *(n.op("neq", each, comparable) for each in (x, y)))
 
 
-_formulas(
+formulas(
     true_divide=lambda n, x, y: n.op("div", x, y),
     rdiv=lambda n, x, y: n.op("div", y, x),
     rsub=lambda n, x, y: n.op("sub", y, x),
@@ -98,20 +92,8 @@ def _on_booleans_too(n: Writing, x: Value, y: Value) -> Any:
         x, y = same_shapes(n, x, y)  # Java's gradient is wrong for an operand that is broadcast
     if n.dtype != BOOL:
         return n.plain(x=x, y=y)
-    return n.op(
-        "logical_xor"
-        if "xor" in n.name
-        else "logical_and"
-        if n.name in ("mul", "minimum", "bitwise_and")
-        else "logical_or",
-        x,
-        y,
-    )
-
-
-@writes("invert")
-def _invert(n: Writing, x: Value) -> Any:
-    return n.op("logical_not", x) if n.dtype == BOOL else n.op("bitwise_xor", x, n.tensor(-1, n.dtype))
+    kind = "xor" if "xor" in n.name else "and" if n.name in ("mul", "minimum", "bitwise_and") else "or"
+    return n.op(f"logical_{kind}", x, y)
 
 
 @writes("floor_div")
@@ -138,7 +120,13 @@ def _remainder(n: Writing, x: Value, y: Value) -> Any:
 def _pow(n: Writing, x: Value, y: Value) -> Any:
     if (number := n.known(y)) is not None and not number.ndim and n.is_float(x):
         return n.java(
-            "pow", x, family=10, number=31, scalar=number, floats=[float(number)], properties={"pow": float(number)}
+            "pow",
+            x,
+            family=Family.SCALAR,
+            number=31,
+            scalar=number,
+            floats=[float(number)],
+            properties={"pow": float(number)},
         )
     return n.plain()
 
@@ -277,34 +265,6 @@ def _merge_max_index(n: Writing, inputs: list[Value], dtype: Any) -> Any:
     return n.op("argmax", n.op("stack", *same_shapes(n, *inputs), axis=0), 0)
 
 
-@writes("left_shift", "right_shift")
-def _shift(n: Writing, x: Value, shift: Value) -> Any:
-    """Java's take a shift modulo the width."""
-    most = 8 * n.dtype.itemsize - 1
-    shifted = n.plain(shift=n.cast(n.op("minimum", shift, most), n.dtype))[0]
-    if n.name == "right_shift" and n.dtype.kind == "i":
-        return shifted
-    return n.op("mul", shifted, n.cast(n.op("lte", shift, most), n.dtype))
-
-
-@writes("left_shift_cyclic", "right_shift_cyclic")
-def _rotate(n: Writing, x: Value, shift: Value) -> Any:
-    """Java's keep the sign of the part that moves right."""
-    width = 8 * n.dtype.itemsize
-    left = n.op("floor_mod", n.op("mul", n.cast(shift, INT64), 1 if n.name.startswith("left") else -1), width)
-    right = n.op("floor_mod", n.op("sub", width, left), width)
-    kept = n.op("invert", n.op("left_shift", n.op("broadcast_to", n.tensor(-1, n.dtype), n.op("shape_of", left)), left))
-    return n.op("bitwise_or", n.op("left_shift", x, left), n.op("bitwise_and", n.op("right_shift", x, right), kept))
-
-
-@writes("bits_hamming_distance")
-def _hamming(n: Writing, x: Value, y: Value) -> Any:
-    """Java's counts the sign extension to 64 bits too."""
-    bits, differing = 8 * n.net.dtype(x).itemsize, n.cast(n.op("bitwise_xor", x, y), INT64)
-    differing = differing if bits == 64 else n.op("bitwise_and", differing, 2**bits - 1)
-    return n.java("bits_hamming_distance", differing, n.op("zeros_like", differing))
-
-
 def _along_axes(op: str) -> Callable[..., Any]:
     def write(n: Writing, x: Value, y: Value, axis: Any) -> Any:
         if axis is not None and n.rank(y) != n.rank(x):
@@ -314,31 +274,9 @@ def _along_axes(op: str) -> Callable[..., Any]:
     return write
 
 
-_formulas(
+formulas(
     **{f"broadcast_{op}": _along_axes(op) for op in str.split("add sub rsub mul div rdiv eq neq lt lte gt gte")},
     **{f"broadcast_{end}": _along_axes(f"{end}imum") for end in ("max", "min")},
     **{f"broadcast_a{end}": _along_axes(f"a{end}_pairwise") for end in ("max", "min")},
     broadcast_copy=_along_axes("overwrite"),
-    random_uniform=lambda n, shape, **rest: n.op("uniform_of_shape", shape, **rest),
-    random_normal=lambda n, shape, **rest: n.op("normal_of_shape", shape, **rest),
-    random_exponential=lambda n, shape, **rest: n.op("exponential_of_shape", shape, **rest),
-    random_bernoulli=lambda n, shape, **rest: n.op("bernoulli_of_shape", shape, **rest),
-    random_log_normal=lambda n, shape, **rest: n.op("exp", n.op("normal_of_shape", shape, **rest)),
-    bernoulli_of_shape=lambda n, shape, p, dtype: n.op("lt", n.op("uniform_of_shape", shape), p),
 )
-
-
-@writes("uniform_of_shape")
-def _uniform(n: Writing, **_: Any) -> Any:
-    if n.dtype.kind != "f":
-        raise UnsupportedError("of integers")
-    return n.plain()
-
-
-@writes("random_normal_truncated", "random_binomial")
-def _distribution(n: Writing, **_: Any) -> Any:
-    entry: JavaOp = FOR_OP[n.name]
-    if not (shape := n.fixed("shape")):
-        raise UnsupportedError("with a scalar result")
-    properties = {"shape": [np.int64(size) for size in shape], "dataType": "DOUBLE"}
-    return n.plain(entry, dtypes=[FLOAT64], java={"properties": properties})

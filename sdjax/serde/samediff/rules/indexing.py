@@ -230,14 +230,14 @@ def _scatter_nd(n: Writing, indices: Value, updates: Value, shape: Any) -> Any:
     return n.op("scatter_nd_add", n.op("fill", shape, n.dtype), indices, updates)
 
 
-def _unsized(size: Any) -> None:
+def refuse_size(size: Any) -> None:
     if size is not None:
         raise UnsupportedError("with a size")
 
 
 @writes("argwhere")
 def _argwhere(n: Writing, x: Value, size: Any) -> Any:
-    _unsized(size)
+    refuse_size(size)
     return n.java("Where", n.cast(x, BOOL))
 
 
@@ -258,7 +258,7 @@ def _boolean_mask(n: Writing, x: Value, mask: Value, axis: Any, size: Any) -> An
 def _sifted(n: Writing, x: Value, size: Any, **_: Any) -> Any:
     if n.name.startswith("unique") and n.rank(x) != 1:
         raise UnsupportedError("on other than a vector")
-    _unsized(size)
+    refuse_size(size)
     return n.plain(java={"properties": {"numPartitions": len(n.types)}} if n.name == "dynamic_partition" else {})
 
 
@@ -266,5 +266,5 @@ def _sifted(n: Writing, x: Value, size: Any, **_: Any) -> Any:
 def _stitch(n: Writing, indices: list[Value], x: list[Value], size: Any) -> Any:
     if any(n.rank(each) != 1 for each in indices):
         raise UnsupportedError("with indices that are not vectors")
-    _unsized(size)
+    refuse_size(size)
     return n.java("dynamic_stitch", *(n.cast(each, np.dtype(np.int32)) for each in indices), *x)

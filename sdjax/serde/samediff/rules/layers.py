@@ -10,6 +10,7 @@ from sdjax.ir.dtypes import BOOL, FLOAT32
 from sdjax.ir.errors import UnsupportedError
 from sdjax.ir.graph import Value
 from sdjax.ops.families.lstm_options import LSTMDataFormat, LSTMDirectionMode, RnnDataFormat
+from sdjax.serde.samediff.rules.reductions import swapped_to_last
 from sdjax.serde.samediff.writing import Writing, writes
 
 
@@ -98,11 +99,9 @@ def _fused_batch_norm(n: Writing, x: Value, scale: Value, offset: Value, mean: A
 def _lrn(n: Writing, x: Value, axis: int, **attrs: Any) -> Any:
     if n.rank(x) == 4 and axis % 4 == 3:
         return n.plain(java={"properties": attrs})
-    order = list(range(n.rank(x)))
-    order[axis], order[-1] = order[-1], order[axis]
-    rows = n.op("permute", x, order)
+    rows, swap = swapped_to_last(n, x, axis)
     images = n.op("local_response_normalization", n.op("reshape", rows, [-1, 1, 1, n.size(rows, -1)]), **attrs)
-    return n.op("permute", n.op("reshape", images, n.sizes(rows)), order)
+    return swap(n.op("reshape", images, n.sizes(rows)))
 
 
 @writes("dot_product_attention", "multi_head_dot_product_attention")

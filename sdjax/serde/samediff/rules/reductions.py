@@ -9,6 +9,7 @@ from sdjax.ir.dtypes import BOOL, FLOAT64, INT64
 from sdjax.ir.errors import UnsupportedError
 from sdjax.ir.graph import Value
 from sdjax.serde.samediff.rules.elementwise import same_shapes
+from sdjax.serde.samediff.rules.indexing import refuse_size
 from sdjax.serde.samediff.writing import Writing, writes
 
 _INT32 = np.dtype(np.int32)
@@ -197,7 +198,7 @@ def _cumulative(n: Writing, x: Value, axis: Any, exclusive: bool, reverse: bool)
     return n.plain(x=n.cast(x, n.dtype), axis=tuple(sorted(n.axes(x))), java={"properties": properties})
 
 
-def _last(n: Writing, x: Value, axis: int) -> tuple[Value, Any]:
+def swapped_to_last(n: Writing, x: Value, axis: int) -> tuple[Value, Any]:
     """x with an axis exchanged for the last, and a function that does the same to a result."""
     order = list(range(n.rank(x)))
     order[axis], order[-1] = order[-1], order[axis]
@@ -209,7 +210,7 @@ def _last(n: Writing, x: Value, axis: int) -> tuple[Value, Any]:
 def _top_k(n: Writing, x: Value, k: Any, axis: int, largest: bool, sorted: bool) -> Any:
     if not sorted or not n.is_float(x):  # Java repeats an index for elements that are equal
         raise UnsupportedError("on integers, or with sorted=False")
-    rows, swap = _last(n, x, axis)
+    rows, swap = swapped_to_last(n, x, axis)
     keys = rows if largest else n.op("neg", rows)
     found = n.net.emit("top_k", [keys], [n.dtype, INT64], ints=[n.fixed("k")], bools=[True])
     values, indices = (n.net.retyped(each, each.type._replace(shape=(None,) * n.rank(x))) for each in found)
@@ -235,8 +236,7 @@ def _sort(n: Writing, x: Value, axis: Any, descending: bool) -> Any:
 
 @writes("segment_sum", "segment_prod", "segment_mean", "segment_max", "segment_min")
 def _segments(n: Writing, data: Value, segment_ids: Value, size: Any) -> Any:
-    if size is not None:
-        raise UnsupportedError("with a size")
+    refuse_size(size)
     return n.plain(data=n.cast(data, n.dtype))
 
 

@@ -1,0 +1,60 @@
+"""Ops on matrices, and those that make, cut and join tensors."""
+
+from sdjax.importers.samediff.entries import custom
+
+MATRICES = (
+    *custom("matmul:mmul", "x y", ints="transpose_x transpose_y transpose_z", floats="=1.0 =0.0"),
+    *custom("xw_plus_b:linear relu_layer", "x weights bias"),
+    *custom("cross", "a b"),
+    *custom("diag diag_part matrix_diag matrix_diag_part trace cholesky logdet"),
+    *custom("matrix_determinant log_matrix_determinant matrix_inverse"),
+    *custom("matrix_set_diag:set_diag", "x diagonal"),
+    *custom("matrix_band_part", "x min_lower max_upper", ints="min_lower max_upper"),
+    *custom("triu", ints="diagonal"),
+    *custom("tri", "", ints="rows columns diagonal"),
+    *custom("-lu", ints="permutation_dtype"),
+    *custom("-svd", ints="full_uv compute_uv switch_num"),
+    *custom("-qr:qr_by_reflections", bools="full"),
+    *custom("solve", "matrix rhs", bools="adjoint"),
+    *custom("triangular_solve", "matrix rhs", bools="lower adjoint"),
+    *custom("-lstsq", "matrix rhs", floats="l2_regularizer", bools="fast"),
+)
+
+SHAPES = (
+    *custom("shape_of size rank is_numeric_tensor invert_permutation zeroslike:zeros_like ones_as:ones_like"),
+    *custom("unique unique_with_counts"),
+    *custom("size_at", ints="axis"),
+    *custom("-shapes_of parallel_stack ParallelConcat:parallel_concat", "*inputs"),
+    *custom("stack concat", "*inputs", ints="axis=0"),
+    *custom("-meshgrid", "*inputs", ints="cartesian"),
+    *custom("unstack", ints="axis"),
+    *custom("split_v", "x sizes axis", ints="axis"),
+    *custom("permute -transpose:permute", "x axes", ints="*axes"),
+    *custom("squeeze reverse -reverse_v2:reverse", "x axis", ints="*axis"),
+    *custom("expand_dims", "x axis", ints="axis[1]"),
+    *custom("tile", "x repeat", ints="*repeat"),
+    *custom("broadcast_to", "x shape"),
+    *custom("-create", "shape"),
+    *custom("fill", "shape", floats="value"),
+    *custom("-broadcast_dynamic_shape -broadcastgradientargs:broadcast_gradient_args", "x_shape y_shape"),
+    *custom("reverse_sequence", "x seq_lengths", ints="seq_axis batch_axis"),
+    *custom("roll", "x shift axis", ints="shift *axis"),
+    *custom("gather", "x indices axis", ints="axis *indices"),
+    *custom("gather_nd", "x indices"),
+    *custom("-embedding_lookup", "x indices"),
+    *custom("onehot:one_hot", "indices depth", ints="axis depth", floats="on off"),
+    *custom("pad", "x padding", ints="mode", floats="constant"),
+    *custom("lin_space:linspace -linspace_random:linspace -linspace", "start stop number", floats="start stop"),
+    *custom(
+        "scatter_add scatter_sub scatter_mul scatter_div scatter_max scatter_min -scatter_upd:scatter_update "
+        "-scatter_update scatter_nd_add scatter_nd_sub scatter_nd_update",
+        "ref indices updates",
+    ),
+    *custom("scatter_nd", "indices updates shape"),
+    *custom("listdiff:set_difference", "x y"),
+    *custom("dynamic_partition", "x partitions", ints="num_partitions"),
+    *custom("space_to_batch_nd", "x blocks padding"),
+    *custom("batch_to_space_nd", "x blocks crops"),
+    *custom("-space_to_batch", "x padding", ints="blocks[1]"),
+    *custom("-batch_to_space", "x crops", ints="blocks[1]"),
+)

@@ -1,0 +1,208 @@
+"""Convolutions, pools and patches."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sdjax.importers.refusals import choice
+from sdjax.importers.tensorflow.registry import NodeBuilder, rule
+from sdjax.ir.dtypes import INT64, DType
+from sdjax.ir.errors import UnsupportedError
+from sdjax.ir.graph import Value
+
+Ints = tuple[int, ...]
+FORMATS = ("NWC", "NCW", "NHWC", "NCHW", "NDHWC", "NCDHW")
+
+
+def _spatial(values: Sequence[Any], data_format: str, name: str, neutral: Any = 1) -> tuple[Any, ...]:
+    """The entries of an attribute for the spatial axes. Those for the batch and the channels must do nothing."""
+    if len(values) != len(choice("data_format", data_format, {each: each for each in FORMATS})):
+        raise ValueError(f"its {name} {values} do not suit {data_format}")
+    if any(each != neutral for each, axis in zip(values, data_format, strict=True) if axis in "NC"):
+        raise UnsupportedError(f"with {name} across the batch or the channels")
+    return tuple(each for each, axis in zip(values, data_format, strict=True) if axis not in "NC")
+
+
+def _window(strides: Ints, dilations: Ints, padding: str, explicit: Ints, data_format: str) -> dict[str, Any]:
+    if padding == "EXPLICIT":
+        margins: Any = _spatial(list(zip(explicit[::2], explicit[1::2], strict=True)), data_format, "padding", (0, 0))
+    else:
+        margins = choice("padding", padding, {"SAME": "same", "VALID": "valid"})
+    dilation = _spatial(dilations, data_format, "dilations") if dilations else (1,)
+    stride = _spatial(strides, data_format, "strides")
+    return {"stride": stride, "dilation": dilation, "padding": margins, "data_format": data_format}
+
+
+def _groups(b: NodeBuilder, channels: int | None, filters: Value, position: int) -> int:
+    """TensorFlow has as many groups as the filters' inputs go into the channels. If either is open, it takes one,
+    which a run refuses if it is wrong.
+    """
+    inputs = b.size_along(filters, position, -2)
+    return max(channels // inputs, 1) if channels and inputs else 1
+
+
+def _convolve(b: NodeBuilder, x: Value, filters: Value, window: dict[str, Any]) -> Value:
+    data_format = window["data_format"]
+    channels = b.size_along(x, 0, data_format.index("C") - len(data_format))
+    return b(f"conv{len(data_format) - 2}d", x, filters, **window, groups=_groups(b, channels, filters, 1))
+
+
+@rule("Conv2D")
+def conv2d(
+    b: NodeBuilder,
+    x: Value,
+    filters: Value,
+    *,
+    strides: Ints,
+    padding: str,
+    explicit_paddings: Ints = (),
+    data_format: str = "NHWC",
+    dilations: Ints = (1, 1, 1, 1),
+) -> Value:
+    return _convolve(b, x, filters, _window(strides, dilations, padding, explicit_paddings, data_format))
+
+
+@rule("Conv3D")
+def conv3d(
+    b: NodeBuilder,
+    x: Value,
+    filters: Value,
+    *,
+    strides: Ints,
+    padding: str,
+    data_format: str = "NDHWC",
+    dilations: Ints = (1,) * 5,
+) -> Value:
+    return _convolve(b, x, filters, _window(strides, dilations, padding, (), data_format))
+
+
+@rule("DepthwiseConv2dNative")
+def depthwise_conv2d(
+    b: NodeBuilder,
+    x: Value,
+    filters: Value,
+    *,
+    strides: Ints,
+    padding: str,
+    explicit_paddings: Ints = (),
+    data_format: str = "NHWC",
+    dilations: Ints = (1, 1, 1, 1),
+) -> Value:
+    return b("depthwise_conv2d", x, filters, **_window(strides, dilations, padding, explicit_paddings, data_format))
+
+
+@rule("Conv2DBackpropInput")
+def conv2d_transpose(
+    b: NodeBuilder,
+    shape: Value,
+    filters: Value,
+    x: Value,
+    *,
+    strides: Ints,
+    padding: str,
+    explicit_paddings: Ints = (),
+    data_format: str = "NHWC",
+    dilations: Ints = (1, 1, 1, 1),
+) -> Value:
+    window, sizes = _window(strides, dilations, padding, explicit_paddings, data_format), b.known(shape)
+    channels = int(sizes[data_format.index("C")]) if sizes is not None and sizes.shape == (4,) else None
+    return b("deconv2d_tf", shape, filters, x, **window, groups=_groups(b, channels, filters, 1))
+
+
+@rule("Conv3DBackpropInputV2")
+def conv3d_transpose(
+    b: NodeBuilder,
+    shape: Value,
+    filters: Value,
+    x: Value,
+    *,
+    strides: Ints,
+    padding: str,
+    data_format: str = "NDHWC",
+    dilations: Ints = (1,) * 5,
+) -> Value:
+    return b("deconv3d_tf", shape, filters, x, **_window(strides, dilations, padding, (), data_format))
+
+
+def _pool(
+    b: NodeBuilder, op: str, x: Value, ksize: Ints, strides: Ints, padding: str, explicit: Ints, layout: str
+) -> Value:
+    if layout == "NHWC" and ksize[1:2] == strides[1:2] == (1,) and ksize[3:] != (1,):
+        layout = "NCHW"  # a pool across the channels
+    window = _window(strides, (), padding, explicit, layout)
+    return b(f"{op}_pooling{len(layout) - 2}d", x, _spatial(ksize, layout, "ksize"), **window)
+
+
+@rule("MaxPool")
+def max_pool(
+    b: NodeBuilder,
+    x: Value,
+    *,
+    ksize: Ints,
+    strides: Ints,
+    padding: str,
+    explicit_paddings: Ints = (),
+    data_format: str = "NHWC",
+) -> Value:
+    return _pool(b, "max", x, ksize, strides, padding, explicit_paddings, data_format)
+
+
+@rule("MaxPoolV2")
+def max_pool_2(
+    b: NodeBuilder, x: Value, ksize: Value, strides: Value, *, padding: str, data_format: str = "NHWC"
+) -> Value:
+    if (sizes := b.known(ksize)) is None or (steps := b.known(strides)) is None:
+        raise UnsupportedError("with a window that is not constant")
+    return _pool(b, "max", x, tuple(sizes.tolist()), tuple(steps.tolist()), padding, (), data_format)
+
+
+@rule("AvgPool")
+def avg_pool(b: NodeBuilder, x: Value, *, ksize: Ints, strides: Ints, padding: str, data_format: str = "NHWC") -> Value:
+    return _pool(b, "avg", x, ksize, strides, padding, (), data_format)
+
+
+@rule("MaxPool3D")
+def max_pool3d(
+    b: NodeBuilder, x: Value, *, ksize: Ints, strides: Ints, padding: str, data_format: str = "NDHWC"
+) -> Value:
+    return _pool(b, "max", x, ksize, strides, padding, (), data_format)
+
+
+@rule("AvgPool3D")
+def avg_pool3d(
+    b: NodeBuilder, x: Value, *, ksize: Ints, strides: Ints, padding: str, data_format: str = "NDHWC"
+) -> Value:
+    return _pool(b, "avg", x, ksize, strides, padding, (), data_format)
+
+
+@rule("MaxPoolWithArgmax", "output argmax")
+def max_pool_with_argmax(
+    b: NodeBuilder,
+    x: Value,
+    *,
+    ksize: Ints,
+    strides: Ints,
+    padding: str,
+    Targmax: DType = INT64,
+    include_batch_in_index: bool = False,
+) -> Sequence[Value]:
+    window = _window(strides, (), padding, (), "NHWC")
+    maxima, places = b.several("max_pool_with_argmax", x, _spatial(ksize, "NHWC", "ksize"), **window)
+    if include_batch_in_index:
+        firsts = b("mul", b("range", 0, b.length(x)), b("reduce_prod", b("shape_of", x, start=1)))
+        places = b("add", places, b("reshape", firsts, (-1, 1, 1, 1)))
+    return maxima, b.cast(places, Targmax)
+
+
+def _patch_window(strides: Ints, rates: Ints, padding: str) -> list[Any]:
+    window = _window(strides, rates, padding, (), "NHWC")
+    return [window["stride"], window["dilation"], window["padding"]]
+
+
+@rule("ExtractImagePatches")
+def image_patches(b: NodeBuilder, x: Value, *, ksizes: Ints, strides: Ints, rates: Ints, padding: str) -> Value:
+    return b("extract_image_patches", x, _spatial(ksizes, "NHWC", "ksizes"), *_patch_window(strides, rates, padding))
+
+
+@rule("Dilation2D")
+def dilation2d(b: NodeBuilder, x: Value, filters: Value, *, strides: Ints, rates: Ints, padding: str) -> Value:
+    return b("dilation2d", x, filters, *_patch_window(strides, rates, padding))
