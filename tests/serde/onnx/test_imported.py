@@ -264,3 +264,12 @@ def test_an_initializer_that_is_an_input_stays_one():
     sd.training_config = sdjax.TrainingConfig(optax.sgd(1.0), loss_variables=[(sd["y"] ** 2).sum()])
     sd.fit([FEEDS])
     assert list(assert_exports(sd, FEEDS).graph.input) == list(source.graph.input)
+
+
+def test_a_window_keeps_its_coefficients_in_an_opset_that_has_others(tmp_path):
+    sd = sdjax.load(
+        parsed('<ir_version: 8, opset_import: ["": 17]> g () => (float[4] y) <int64 n = {4}> { y = HammingWindow(n) }')
+    )
+    sd.save(tmp_path / "m.onnx", opset=29)
+    written = sdjax.load(tmp_path / "m.onnx")
+    np.testing.assert_allclose(written["y"].eval(), [4 / 46, 25 / 46, 1, 25 / 46], 1e-6)

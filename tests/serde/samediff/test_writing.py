@@ -1,6 +1,7 @@
 """Files for Java, read back here. tests/java has Java itself run them."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import optax
@@ -14,8 +15,10 @@ from sdjax.serde.samediff.encoding import op_hash
 from tests.java import findings
 from tests.java.comparing import RAN, assert_as_recorded, assert_same, file_of, parameters, tables_of
 from tests.java.models import MODELS
-from tests.serde.samediff.written import REFUSED_FILES, written
+from tests.serde.samediff.written import CASES, REFUSED_FILES, assert_case, written, written_case
 from tests.support import batches, classifier, corpus
+
+ONNX_LAYERS = ("conv_nd", "max_pool_nd", "avg_pool_nd", "global_pool", "frozen_batch_norm")
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -105,3 +108,25 @@ def test_arrays_keep_their_bits(dtype, shape):
     array = sd.constant("c", np.asfortranarray(np.arange(np.prod(shape)) + 1).reshape(shape).astype(dtype)).eval()
     found = tables_of(written(sd)).variables["c"].array
     assert (found.dtype, found.shape, found.tobytes()) == (array.dtype, array.shape, array.tobytes())
+
+
+def test_closeness_is_relative():
+    x, y = np.float32([[1000, 2, -np.inf], [-np.inf, 1, 0]]), np.float32([[1000.005, 2.1, -np.inf], [np.inf, 1, 0]])
+    sd, (count,), feeds = replace(CASES["count_not_close-0"], args=(x, y), kwargs={}).build([x, y])
+    assert sdjax.load(written(sd))[count.name].eval(feeds) == 2
+
+
+def test_masked_scores_leave_the_top_class_alone():
+    sd = sdjax.SameDiff()
+    first = sd.op("in_top_k", sd.placeholder("x", (2, 3)), [1, 1], 1)
+    feeds = {"x": np.float32([[1000, 2, -np.inf], [-np.inf, 1, 0]])}
+    np.testing.assert_array_equal(sdjax.load(written(sd))[first.name].eval(feeds), [False, True])
+
+
+@pytest.mark.parametrize("name", parameters([name for name in CASES if name.split("-")[0] in ONNX_LAYERS], sample=12))
+def test_the_layers_of_onnx_models_read_back_or_are_refused(name):
+    if (case := written_case(name)) is None:
+        assert not name.endswith("-0")
+        return
+    data, feeds, names = case
+    assert_case(name, list(sdjax.load(data).output(feeds, names).values()))

@@ -85,6 +85,15 @@ def _batch_norm(
     )
 
 
+@writes("frozen_batch_norm")
+def _frozen_batch_norm(
+    n: Writing, x: Value, gain: Value, bias: Value, mean: Value, variance: Value, epsilon: float
+) -> Any:
+    if n.rank(x) < 2 or n.rank(mean) != 1 or (n.shape(x) or ())[1] not in (None, n.size(mean, 0)):
+        raise UnsupportedError("with parameters that are not one for each channel")
+    return n.op("batch_norm", x, mean, variance, n.cast(gain, n.dtype), n.cast(bias, n.dtype), epsilon, 1)
+
+
 @writes("fused_batch_norm")
 def _fused_batch_norm(n: Writing, x: Value, scale: Value, offset: Value, mean: Any, variance: Any, **attrs: Any) -> Any:
     channels = attrs["data_format"].index("C")

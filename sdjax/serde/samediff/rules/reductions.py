@@ -152,7 +152,10 @@ def _distance(n: Writing, x: Value, y: Value, eps: float = 0.0, **along: Any) ->
     if n.name == "hamming_distance":
         return n.op("reduce_mean", n.cast(n.op("neq", x, y), n.dtype), **along)
     if n.name == "count_not_close":
-        return n.op("count_zero", n.op("eps_equals", x, y, eps), **along)
+        x, y = (each if n.is_float(each) else n.cast(each, FLOAT64) for each in (x, y))
+        gap, unit = n.op("abs", n.op("sub", x, y)), n.op("maximum", n.op("maximum", n.op("abs", x), n.op("abs", y)), 1)
+        close = n.op("logical_and", n.op("is_finite", gap), n.op("lte", gap, n.op("mul", unit, eps)))
+        return n.op("count_zero", n.op("logical_or", close, n.op("eq", x, y)), **along)
     x, y = n.cast(x, n.dtype), n.cast(y, n.dtype)
     if n.name == "dot":
         return n.op("reduce_sum", n.op("mul", x, y), **along)
@@ -219,13 +222,10 @@ def _top_k(n: Writing, x: Value, k: Any, axis: int, largest: bool, sorted: bool)
 
 @writes("in_top_k")
 def _in_top_k(n: Writing, predictions: Value, targets: Value, k: Any) -> Any:
-    own = n.op(
-        "reduce_sum",
-        n.op("mul", predictions, n.op("one_hot", targets, n.size(predictions, -1), dtype=n.net.dtype(predictions))),
-        -1,
-        keepdims=True,
-    )
-    return n.op("lt", n.op("count_non_zero", n.op("gt", predictions, own), -1), k)
+    hits = n.op("one_hot", targets, n.size(predictions, -1), dtype=BOOL)
+    own = n.op("reduce_sum", n.op("where", hits, predictions, 0), -1)  # a product would make NaN of a masked score
+    ahead = n.op("count_zero", n.op("lte", predictions, n.op("expand_dims", own, -1)), -1)
+    return n.op("logical_and", n.op("lt", ahead, k), n.op("is_finite", own))
 
 
 @writes("sort", "argsort")
