@@ -16,8 +16,10 @@ import numpy as np
 from sdjax.importers.dataflow import FlowNode
 from sdjax.importers.dataflow.values import constant, plain
 from sdjax.importers.rule_tables import Function, is_attribute, registering
+from sdjax.importers.tensorflow.tensors import read_shape
 from sdjax.ir.dtypes import DType, HostArray, as_dtype, kind_of
 from sdjax.ir.graph import Value
+from sdjax.ir.types import Shape
 from sdjax.ops import OPS
 from sdjax.ops.inference import type_of
 
@@ -132,17 +134,18 @@ class NodeBuilder:
 
     def size_along(self, value: Value, position: int, axis: int) -> int | None:
         """A size of the node's input at `position`, if it is stored, or the file or else inference tells it."""
-        name, result = self.node.inputs[position]
-        source = self.scope.nodes.get(name)
-        noted = (
-            source.source.attr["_output_shapes"].list.shape if source and "_output_shapes" in source.source.attr else ()
-        )
-        if (
-            not plain(value).stored
-            and result < len(noted)
-            and len(dims := noted[result].dim) >= -axis
-            and dims[axis].size > 0
-        ):
-            return int(dims[axis].size)
+        noted = self._noted_shape(position)
+        if not plain(value).stored and noted and len(noted) >= -axis and noted[axis]:
+            return noted[axis]
         shape = type_of(self.flow.builder.graph, value).shape
         return shape[axis] if shape is not None and len(shape) >= -axis else None
+
+    def is_scalar(self, value: Value, position: int) -> bool:
+        """Whether the node's input at `position` is known to have no axes."""
+        return self._noted_shape(position) == () or type_of(self.flow.builder.graph, value).shape == ()
+
+    def _noted_shape(self, position: int) -> Shape | None:
+        name, result = self.node.inputs[position]
+        attributes = source.source.attr if (source := self.scope.nodes.get(name)) else {}
+        noted = attributes["_output_shapes"].list.shape if "_output_shapes" in attributes else ()
+        return read_shape(noted[result]) if result < len(noted) else None

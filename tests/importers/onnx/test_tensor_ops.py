@@ -6,7 +6,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import sdjax
-from tests.importers.onnx.making import model, node, run_in_onnxruntime
+from tests.importers.onnx.making import matches_onnxruntime, model, node, run_in_onnxruntime
 
 NUMBERS = ["float32", "float64", "int32", "int64"]
 MOVED = [*NUMBERS, "uint8", "int8", "float16", "bool"]
@@ -370,3 +370,8 @@ def test_gradient_at_the_named_tensors_or_at_others(inputs, at):
     a, b, c = at
     results = sdjax.import_onnx(model(nodes, feeds, "da db", domains=[domain])).output(feeds)
     assert results == {"da": 2 * a * b * c, "db": a * a * c}
+
+
+def test_a_bound_that_clip_6_leaves_out_is_the_farthest_float():
+    feeds = {"x": np.float32([-np.inf, 1, np.inf])}
+    matches_onnxruntime(model([node("Clip", "x", min=0.0)], feeds, opset=10), feeds)

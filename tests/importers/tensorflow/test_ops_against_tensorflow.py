@@ -49,6 +49,17 @@ METHODS = ("bilinear", "bicubic", "nearest", "area", "lanczos3", "lanczos5", "ga
 ALIGNMENTS = ("LEFT_RIGHT", "RIGHT_LEFT", "LEFT_LEFT", "RIGHT_RIGHT")
 
 
+def conv(x, kernel, strides, padding="SAME", **attributes):
+    """Only XLA has a kernel for all that `Conv` can be."""
+    attributes |= {"filter": normal(*kernel), "strides": strides, "padding": padding}
+    return tf.function(lambda x: tf.raw_ops.Conv(input=x, **attributes), jit_compile=True)(x)
+
+
+def if_(condition):
+    yes, no = (tf.function(lambda n=n: tf.constant(n), autograph=False).get_concrete_function() for n in (1, 2))
+    return tf.raw_ops.StatelessIf(cond=condition, input=[], Tout=[tf.int32], then_branch=yes, else_branch=no)
+
+
 def grow(x):
     rows = tf.TensorArray(tf.float32, size=0, dynamic_size=True)
     for i in tf.range(tf.shape(x)[0]):
@@ -442,6 +453,40 @@ CASES = {
         ),
         X,
     ),
+    "conv_of_any_rank": (
+        lambda x: [
+            conv(x, (2, 3, 4, 6), [1, 2, 1, 1]),
+            conv(x, (2, 3, 2, 6), [1, 1, 2, 1], groups=2),
+            conv(x, (2, 3, 7, 6), [1, 1, 2, 1], data_format="CHANNELS_FIRST"),
+            conv(
+                x, (2, 3, 4, 6), [1] * 4, "EXPLICIT", dilations=[1, 2, 1, 1], explicit_paddings=[0, 0, 1, 2, 0, 1, 0, 0]
+            ),
+            conv(tf.stack([x, -x, x * x]), (2, 3, 4, 6), [1, 2, 1, 1], "VALID", batch_dims=2),
+            conv(tf.stack([x, -x, x * x]), (2, 2, 3, 4, 6), [1, 1, 2, 1, 1]),
+            tf.raw_ops.Conv(input=x[0], filter=normal(2, 3, 4, 6), strides=[1] * 4, padding="SAME", batch_dims=0),
+        ],
+        IMAGE,
+    ),
+    "transposed_conv_to_a_height_and_a_width": (
+        lambda x: tf.raw_ops.Conv2DBackpropInput(
+            input_sizes=[13, 12], filter=normal(3, 3, 2, 4), out_backprop=x, strides=[1, 2, 2, 1], padding="SAME"
+        ),
+        IMAGE,
+    ),
+    "in_top_k_of_no_class_or_with_masked_scores": (
+        lambda x: [tf.math.in_top_k([0, 1, 5, -1, 0, 2], x, k) for k in (1, 3)],
+        np.array([[1, 1, 0], [np.nan, 2, 1], [0, 1, 2], [0, 1, 2], [1, 0, -np.inf], [2, 1, 0]], np.float32),
+    ),
+    "segments_of_masked_scores": (
+        lambda x: [tf.math.unsorted_segment_max(x, [0, 0, 1, 1], 3), tf.math.unsorted_segment_min(-x, [0, 0, 1, 1], 3)],
+        np.array([-np.inf, -np.inf, 1, np.inf], np.float32),
+    ),
+    "conditions_that_are_no_boolean_scalars": (
+        lambda x: [if_(each) for each in (x[:1] > 0, x[:0] > 0, x[0] > 0, x[:1], x[0], x[2])],
+        EDGES,
+    ),
+    "splitting_nowhere": (lambda x: [tf.strings.split(x, each, 0).values for each in (None, " ")], WORDS),
+    "flattening_an_empty_batch": (lambda x: tf.reshape(x, [tf.shape(x)[0], -1]), CUBE[:0]),
     "hashes": (
         lambda x: [tf.strings.to_hash_bucket_fast(x, 2**62), tf.strings.to_hash_bucket_strong(x, 2**62, [5, 7])],
         LONG,
@@ -474,3 +519,10 @@ def test_function_with_its_control_flow_lowered(name):
     got = sd.output({tensor.name: array for tensor, array in zip(frozen.inputs, arrays, strict=True)}, names)
     for name, want in zip(names, tf.nest.flatten(concrete(*map(tf.constant, arrays))), strict=True):
         assert_same(got[name], want.numpy())
+
+
+@pytest.mark.parametrize("name", ["functional", "growing_array"])
+def test_tensorflows_own_text_format_has_no_field_that_passes_for_a_misspelling(name):
+    function, *arrays = CASES[name]
+    graph = tf.function(function).get_concrete_function(*map(spec_of, arrays)).graph.as_graph_def(add_shapes=True)
+    assert sdjax.load(str(graph).encode()).summary() == sdjax.load(graph).summary()

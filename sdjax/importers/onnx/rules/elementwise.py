@@ -2,8 +2,12 @@
 
 import functools
 
+import numpy as np
+
 from sdjax.importers.onnx.registry import NodeBuilder, rule
 from sdjax.ir.graph import Value
+
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 def _unary(op_type: str, since: int, op: str) -> None:
@@ -99,7 +103,7 @@ def mod(b: NodeBuilder, x: Value, y: Value, *, fmod: int = 0) -> Value:
 
 
 @rule("Clip", 6)
-def clip_6(b: NodeBuilder, x: Value, *, min: float | None = None, max: float | None = None) -> Value:
+def clip_6(b: NodeBuilder, x: Value, *, min: float = -_LARGEST, max: float = _LARGEST) -> Value:
     return b("clip", x, min, max)
 
 

@@ -81,9 +81,10 @@ def call(b: NodeBuilder, *arguments: Any, f: Function, Tout: object = ()) -> Seq
 
 def _truth(b: NodeBuilder, x: Value, dtype: DType | None) -> Value:
     """A scalar is true unless it is 0, and any other tensor unless it is empty."""
-    if dtype is None or dtype == BOOL:
+    if (dtype is None or dtype == BOOL) and b.is_scalar(x, 0):
         return x
-    return b("where", b("eq", b("rank", x), 0), b("reduce_any", x), b("gt", b("size", x), 0))
+    filled = b("logical_and", b("gt", b("rank", x), 0), b("gt", b("size", x), 0))
+    return b("logical_or", filled, b("reduce_any", x))
 
 
 @rule("If StatelessIf", handles=True)

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
+import ml_dtypes
+
 from sdjax.importers.tensorflow.registry import INT32, NodeBuilder, rule, same_as
-from sdjax.ir.dtypes import INT64, DType, kind_of
+from sdjax.ir.dtypes import INT64, DType, is_float, kind_of
 from sdjax.ir.graph import Value
 
 same_as(1, L2Loss="l2_loss")
@@ -60,13 +62,16 @@ def top_k_1(b: NodeBuilder, x: Value, *, k: int, sorted: bool = True) -> Sequenc
 
 
 @rule("InTopKV2")
-def in_top_k(b: NodeBuilder, predictions: Value, targets: Value, k: Value) -> Value:
-    return b("in_top_k", predictions, targets, k)
+def in_top_k(b: NodeBuilder, predictions: Value, targets: Value, k: Value | int) -> Value:
+    """False for a target that is no class, and for a row with any score that is not finite."""
+    classes = b("clip", b("cast", targets, INT64), 0, b("sub", b("size_at", predictions, 1), 1))
+    valid = b("logical_and", b("eq", classes, targets), b("reduce_all", b("is_finite", predictions), 1))
+    return b("logical_and", valid, b("in_top_k", predictions, classes, k))
 
 
 @rule("InTopK")
 def in_top_k_1(b: NodeBuilder, predictions: Value, targets: Value, *, k: int) -> Value:
-    return b("in_top_k", predictions, targets, k)
+    return in_top_k(b, predictions, targets, k)
 
 
 @rule("NthElement")
@@ -104,7 +109,12 @@ def _segments(name: str) -> None:
 
         @rule(f"UnsortedSegment{name} Segment{name}V2")
         def any_ids(b: NodeBuilder, data: Value, ids: Value, count: Value, *, T: DType) -> Value:
-            return _by_segment(b, how, data, ids, count, T)
+            result = _by_segment(b, how, data, ids, count, T)
+            if how not in ("max", "min") or not is_float(T):
+                return result
+            # TensorFlow starts from the farthest finite number, so a segment of masked scores does not give -inf.
+            largest = float(ml_dtypes.finfo(T).max)
+            return b("maximum", result, -largest) if how == "max" else b("minimum", result, largest)
 
 
 def _sparse_segments(name: str, how: str) -> None:

@@ -75,6 +75,34 @@ def conv3d(
     return _convolve(b, x, filters, _window(strides, dilations, padding, (), data_format))
 
 
+@rule("Conv")
+def conv(
+    b: NodeBuilder,
+    x: Value,
+    filters: Value,
+    *,
+    strides: Ints,
+    padding: str,
+    explicit_paddings: Ints = (),
+    data_format: str = "CHANNELS_LAST",
+    dilations: Ints = (),
+    batch_dims: int = 1,
+    groups: int = 1,
+) -> Value:
+    """Its lists have one entry for the batch, however many axes that has."""
+    if len(strides) not in (4, 5) or batch_dims < 0:
+        raise ValueError(f"it has the strides {strides} and batch_dims={batch_dims}")
+    spatial = "DHW"[2 - len(strides) :]
+    layout = choice("data_format", data_format, {"CHANNELS_LAST": f"N{spatial}C", "CHANNELS_FIRST": f"NC{spatial}"})
+    options = _window(strides, dilations, padding, explicit_paddings, layout) | {"groups": groups}
+    if batch_dims == 1:
+        return b(f"conv{len(spatial)}d", x, filters, **options)
+    batch = b("shape_of", x, end=batch_dims)
+    merged = b("concat", b("reduce_prod", batch, keepdims=True), b("shape_of", x, start=batch_dims), axis=0)
+    result = b(f"conv{len(spatial)}d", b("reshape", x, merged), filters, **options)
+    return b("reshape", result, b("concat", batch, b("shape_of", result, start=1), axis=0))
+
+
 @rule("DepthwiseConv2dNative")
 def depthwise_conv2d(
     b: NodeBuilder,
@@ -104,6 +132,9 @@ def conv2d_transpose(
     dilations: Ints = (1, 1, 1, 1),
 ) -> Value:
     window, sizes = _window(strides, dilations, padding, explicit_paddings, data_format), b.known(shape)
+    if sizes is not None and sizes.shape == (2,):  # the height and the width alone
+        whole = {"N": b.length(x), "C": b("size_at", filters, 2), **dict(zip("HW", sizes.tolist(), strict=True))}
+        return b("deconv2d_tf", [whole[axis] for axis in data_format], filters, x, **window)
     channels = int(sizes[data_format.index("C")]) if sizes is not None and sizes.shape == (4,) else None
     return b("deconv2d_tf", shape, filters, x, **window, groups=_groups(b, channels, filters, 1))
 
