@@ -1,7 +1,12 @@
 """The limits on what loading a file may cost. They are far above real use, and each can be raised."""
 
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
+from typing import Any
 
+from sdjax.ir.dtypes import HostArray
 from sdjax.ir.errors import ArgumentError, ModelFileError, count
 
 _UNITS = {
@@ -10,6 +15,7 @@ _UNITS = {
     "max_call_depth": "levels of function calls",
     "max_functions": "functions",
     "max_expansion": "bytes beyond twice the size of its files",
+    "max_metadata": "bytes of JSON for one setting",
 }
 
 
@@ -24,7 +30,9 @@ class Limits:
         max_functions: Functions that the file defines.
         max_expansion: Bytes of arrays made while loading, beyond twice the size of the files: sparse
             tensors, constants of one repeated value, and data that several tensors share.
-        hard_links: Whether a file of external data may have other hard links, as caches make.
+        max_metadata: Bytes of one JSON text, such as a training config.
+        hard_links: Whether a file beside the model's main one may have other hard links, as caches make.
+        outside_links: Whether such a file may be a symbolic link that leads out of the model's folder.
     """
 
     max_nodes: int = 1_000_000
@@ -32,7 +40,9 @@ class Limits:
     max_call_depth: int = 100
     max_functions: int = 10_000
     max_expansion: int = 4 << 30
+    max_metadata: int = 100_000_000
     hard_links: bool = True
+    outside_links: bool = False
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -58,7 +68,7 @@ class Budget:
             )
 
     def add_nodes(self, number: int = 1) -> None:
-        self._nodes += number
+        self._nodes += max(number, 0)
         self.require("max_nodes", self._nodes)
 
     def add_file(self, size: int) -> None:
@@ -69,3 +79,31 @@ class Budget:
         """Call this before making an array of `size` bytes."""
         self._bytes += size
         self.require("max_expansion", self._bytes)
+
+    def listed(self, numbers: HostArray) -> list[Any]:
+        """A vector of a FlatBuffer as Python numbers. Many tables may share a long one."""
+        self.allocate(40 * numbers.size)
+        return numbers.tolist()
+
+    def json(self, text: str) -> Any:
+        self.require("max_metadata", len(text))
+        return parse_json(text)
+
+    @contextmanager
+    def within_stack(self) -> Iterator[None]:
+        """A block that recurses as the model nests, which raised limits may let it do too far."""
+        try:
+            yield
+        except RecursionError:
+            raise ModelFileError(f"{self.label} nests too deeply for sys.setrecursionlimit.") from None
+
+
+def parse_json(text: str | bytes) -> Any:
+    """JSON, in which no object may have a key twice."""
+
+    def distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(found := dict(pairs)) < len(pairs):
+            raise ValueError("a JSON object repeats a key")
+        return found
+
+    return json.loads(text, object_pairs_hook=distinct)

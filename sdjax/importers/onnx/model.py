@@ -9,6 +9,7 @@ from typing import Any
 import onnx
 from google.protobuf.message import DecodeError, EncodeError
 
+from sdjax.importers.folders import Folders, folders_of
 from sdjax.importers.foreign import Overrides
 from sdjax.importers.limits import Budget, Limits
 from sdjax.importers.onnx.external import ExternalData
@@ -47,21 +48,19 @@ def import_model(
         raise ArgumentError(f"data_folder must be a path, not a {type(data_folder).__name__}.")
     folders = [] if data_folder is None else [Path(os.path.expanduser(data_folder))]
     if isinstance(source, ModelSource):
-        model, budget = _parse(source), Budget(limits, source.label, len(source.data))
-        if source.path is not None:
-            folders += [source.path.parent, Path(os.path.realpath(source.path)).parent]
+        model, budget = _parse(source), Budget(limits, source.label, source.size)
+        source.release()
+        folders += folders_of(source.path)
     elif isinstance(source, onnx.ModelProto):
         model, budget = source, Budget(limits, "the model")
     else:
         raise ArgumentError(f"expected an onnx.ModelProto, not a {type(source).__name__}.")
     if outputs is not None and not outputs:
         raise ArgumentError("outputs= must name at least one tensor.")
-    reader = TensorReader(ExternalData(folders, budget), budget)
+    reader = TensorReader(ExternalData(Folders(folders, budget)), budget)
     translator = Translator(Builder(Graph()), budget, reader, Library(model, budget), overrides or {})
-    try:
+    with budget.within_stack():
         return _translate(translator, model, outputs)
-    except RecursionError:
-        raise ModelFileError(f"{budget.label} nests deeper than sys.setrecursionlimit allows.") from None
 
 
 def _parse(source: ModelSource) -> onnx.ModelProto:

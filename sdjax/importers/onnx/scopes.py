@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import onnx
 
+from sdjax.ir.errors import ModelFileError, printable
 from sdjax.ir.graph import Value
 
 
@@ -35,6 +36,8 @@ class Scope:
 
     def bind(self, node: onnx.NodeProto) -> dict[str, Bound]:
         """A node's attributes. One that refers to an attribute which the call left out is itself left out."""
+        if len({attribute.name for attribute in node.attribute}) < len(node.attribute):
+            raise ModelFileError(f"the {printable(node.op_type)} node {node.name!r} has an attribute twice.")
         found = {}
         for attribute in node.attribute:
             if not attribute.ref_attr_name or self.calls == 0:

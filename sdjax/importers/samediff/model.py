@@ -15,11 +15,11 @@ from sdjax.importers.samediff.parsing import parse
 from sdjax.importers.samediff.reading import RULES, Reading
 from sdjax.importers.samediff.result_dtypes import gives
 from sdjax.importers.samediff.rules import backward
-from sdjax.importers.samediff.sniffing import refuse_containers
+from sdjax.importers.samediff.sniffing import is_samediff, refuse_containers
 from sdjax.importers.samediff.table import entry_for
 from sdjax.importers.samediff.training import read_training
 from sdjax.importers.samediff.wiring import FORMAT, live_nodes, wired
-from sdjax.importers.source import ModelSource
+from sdjax.importers.source import ModelSource, require_model
 from sdjax.ir.dtypes import is_float
 from sdjax.ir.errors import (
     ModelFileError,
@@ -46,13 +46,16 @@ def read_model(
     limits: Limits | None = None,
 ) -> StoredModel:
     refuse_containers(source)
+    if not is_samediff(source.data):
+        require_model(source)
     budget = Budget(limits, source.label, len(source.data))
     flat = parse(Buffer(source.data, source.label), budget, updater_state=load_updater_state)
     if not flat.variables:
         raise ModelFileError(f"{source.label} holds no SameDiff graph.")
-    graph = _Importer(flat, budget, check_shapes).graph(outputs)
+    with budget.within_stack():
+        graph = _Importer(flat, budget, check_shapes).graph(outputs)
     trains = load_training_config and outputs is None
-    return StoredModel(graph, training=read_training(flat, graph, source.label) if trains else None)
+    return StoredModel(graph, training=read_training(flat, graph, budget) if trains else None)
 
 
 class _Importer:

@@ -97,9 +97,7 @@ class _Parser:
         return values if table.numbers(7, "i4").size else values[0] if values else None
 
     def numbers(self, table: Table, slot: int, dtype: str) -> list[Any]:
-        view = table.numbers(slot, dtype)
-        self.budget.allocate(40 * view.size)  # tables may share one long vector
-        return view.tolist()
+        return self.budget.listed(table.numbers(slot, dtype))
 
     def dtype(self, code: int, owner: str) -> DType:
         if code not in DTYPES:

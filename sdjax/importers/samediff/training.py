@@ -1,11 +1,12 @@
 """Java's training config and updater state in our stored form. A class's name in a file is only looked up here."""
 
-import json
 import re
 from typing import Any
 
 import numpy as np
 
+from sdjax.importers.limits import Budget
+from sdjax.importers.refusals import MALFORMED
 from sdjax.importers.samediff.flat import FlatGraph
 from sdjax.ir.errors import ModelFileError, UnsupportedError
 from sdjax.ir.graph import Graph
@@ -94,11 +95,11 @@ def _negated(value: Any) -> Any:
     return value | negated | ({"values": {k: -v for k, v in value["values"].items()}} if "values" in value else {})
 
 
-def read_training(flat: FlatGraph, graph: Graph, label: str) -> StoredTraining | None:
+def read_training(flat: FlatGraph, graph: Graph, budget: Budget) -> StoredTraining | None:
     if flat.config is None:
         return None
     try:
-        config = _config(json.loads(flat.config))
+        config = _config(budget.json(flat.config))
         state: dict[tuple[str, ...], Any] = {
             (slot.lower(), name): array.reshape(graph.arrays[graph[name]].shape)
             for name, slots in flat.updater_state.items()
@@ -107,8 +108,12 @@ def read_training(flat: FlatGraph, graph: Graph, label: str) -> StoredTraining |
         if state:
             state["count",] = np.asarray(config.get("iteration_count", 0), np.int32)
         return mirrored(StoredTraining(config, state or None))
-    except (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError) as error:
-        raise ModelFileError(f"the training config or the updater state in {label} is damaged: {error!r}") from None
+    except ModelFileError:
+        raise
+    except (*MALFORMED, RecursionError) as error:
+        raise ModelFileError(
+            f"the training config or the updater state in {budget.label} is damaged: {error!r}"
+        ) from None
 
 
 def _config(java: dict[str, Any]) -> dict[str, Any]:

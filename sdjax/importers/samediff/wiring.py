@@ -67,7 +67,10 @@ def _flow_nodes(flat: FlatGraph, sources: Mapping[str, Value], refs: dict[str, R
     for key, node in keys.items():
         if not node.outputs or not all(name in flat.variables for name in node.outputs):
             raise ModelFileError(f"{label} does not declare the results of the op {node.name!r}.")
-        refs |= {name: (key, position) for position, name in enumerate(node.outputs) if name not in sources}
+        made = {name: (key, position) for position, name in enumerate(node.outputs) if name not in sources}
+        if twice := made.keys() & refs.keys():
+            raise ModelFileError(f"in {label}, two ops compute {min(twice)!r}.")
+        refs |= made
 
     def waits(names: Sequence[str]) -> tuple[str, ...]:
         return tuple(refs[name][0] if name in refs else name for name in names if name in refs or name in keys)

@@ -1,19 +1,17 @@
 """Reading a checkpoint: an index, which is a sorted table of entries, and the shards that they point into."""
 
 import math
-import os
-import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import google_crc32c
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from sdjax.importers.limits import Budget
-from sdjax.importers.source import read_source
+from sdjax.importers.folders import Folders
+from sdjax.importers.source import check_size, require_content
 from sdjax.importers.tensorflow.schema import message
 from sdjax.importers.tensorflow.tensors import (
     cut_strings,
@@ -28,7 +26,6 @@ from sdjax.ir.errors import ModelFileError, ModelNotFoundError, SdjaxError, Unsu
 
 _MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 _FOOTER = 48
-_LFS = b"version https://git-lfs"
 _AGAIN = "Copy or download the model again."
 
 
@@ -39,29 +36,35 @@ def masked_checksum(*parts: bytes) -> int:
     return ((checksum >> 15 | checksum << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
-def require_file(path: Path, what: str) -> int:
-    """The size of one of the model's files."""
+@contextmanager
+def opened(folders: Folders, path: Path, what: str) -> Iterator[tuple[BinaryIO, int]]:
+    """One of the model's files, and its size."""
     try:
-        status = path.stat()
-    except OSError:
+        with folders.open(path, repr(str(path))) as (file, status):
+            yield file, status.st_size
+    except (FileNotFoundError, NotADirectoryError):
         raise ModelNotFoundError(
             f"{str(path)!r}, which holds the model's {what}, is missing. Copy the whole folder of a SavedModel, "
             "with `variables` and `assets` in it."
         ) from None
-    if not stat.S_ISREG(status.st_mode):
-        raise ModelFileError(f"{str(path)!r}, which should hold the model's {what}, is not a file.")
-    return status.st_size
+    except OSError as error:
+        raise ModelFileError(f"cannot read {str(path)!r}: {error.strerror}.") from None
+
+
+def contents(folders: Folders, path: Path, what: str) -> bytes:
+    with opened(folders, path, what) as (file, size):
+        check_size(size, repr(str(path)))
+        return file.read()
 
 
 class Bundle:
     """The tensors of the checkpoint whose files begin with `prefix`. Each is read when it is asked for."""
 
-    def __init__(self, prefix: Path, budget: Budget) -> None:
-        self.prefix, self.budget, self._counted = prefix, budget, set[Path]()
+    def __init__(self, prefix: Path, folders: Folders) -> None:
+        self.prefix, self.folders, self.budget = prefix, folders, folders.budget
         self._wholes: dict[str, HostArray] = {}  # of partitioned variables, whose parts are asked for in turn
         self.index = Path(f"{prefix}.index")
-        require_file(self.index, "variables")
-        data = read_source(self.index).data
+        data = contents(folders, self.index, "variables")
         with self._reading(self.index):
             self.entries = dict(self._table(data))
             self.header = message("BundleHeader", self.entries.pop(b""))
@@ -75,13 +78,10 @@ class Bundle:
         except SdjaxError:
             raise
         except (ValueError, IndexError, KeyError, DecodeError) as error:
-            with path.open("rb") as file:
-                if file.read(len(_LFS)) == _LFS:
-                    raise ModelFileError(f"{str(path)!r} is a Git LFS pointer; run `git lfs pull`.") from None
+            with opened(self.folders, path, "variables") as (file, _):
+                require_content(file.read(64), repr(str(path)))
             reason = error if type(error) is ValueError else "it cannot be parsed"
             raise ModelFileError(f"{str(path)!r} is damaged: {reason}. {_AGAIN}") from None
-        except OSError as error:
-            raise ModelFileError(f"cannot read {str(path)!r}: {error.strerror}.") from None
 
     def _table(self, data: bytes) -> Iterator[tuple[bytes, bytes]]:
         if len(data) < _FOOTER or not data.endswith(_MAGIC):
@@ -89,7 +89,6 @@ class Bundle:
         at = len(data) - _FOOTER
         for _ in range(2):  # past the place of a block that checkpoints leave empty
             at = read_varint(data, at)[1]
-        self.budget.add_file(len(data))
         for _, place in self._block(data, data[at:]):
             yield from self._block(data, place)
 
@@ -143,12 +142,8 @@ class Bundle:
     def _array(self, key: str, entry: Any) -> HostArray:
         dtype, shape = supported(read_type(entry.dtype)), full_shape(entry.shape)
         path = Path(f"{self.prefix}.data-{entry.shard_id:05}-of-{self.header.num_shards:05}")
-        size = require_file(path, "variables")
-        if path not in self._counted:
-            self._counted.add(path)
-            self.budget.add_file(size)
-        with self._reading(path), path.open("rb") as file:
-            if min(entry.offset, entry.size) < 0 or entry.offset + entry.size > os.fstat(file.fileno()).st_size:
+        with self._reading(path), opened(self.folders, path, "variables") as (file, size):
+            if min(entry.offset, entry.size) < 0 or entry.offset + entry.size > size:
                 raise ValueError(f"it ends before the variable {key!r} does")
             self.budget.allocate(entry.size)
             file.seek(entry.offset)

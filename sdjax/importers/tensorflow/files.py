@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
 from sdjax.importers.source import ModelSource, folder_of, read_source, require_model
 from sdjax.importers.tensorflow.schema import message
-from sdjax.importers.tensorflow.sniffing import is_binary_saved_model, text_encoding, text_kind
-from sdjax.ir.errors import ArgumentError, ModelFileError, UnsupportedError, listing, printable
+from sdjax.importers.tensorflow.sniffing import is_binary_saved_model, text_kind
+from sdjax.importers.tensorflow.text import parse_text
+from sdjax.ir.errors import ArgumentError, ModelFileError, UnsupportedError, listing
 
 _MAIN_FILES = ("saved_model.pb", "saved_model.pbtxt")
+_SUFFIXES = (".onnx", ".pb", ".pbtxt", ".meta", ".sdjax", ".fb")
 _KINDS = ("GraphDef", "MetaGraphDef", "SavedModel")
 
 
@@ -21,8 +22,14 @@ class ModelFiles(NamedTuple):
     label: str
     size: int
     kind: str
-    folder: Path | None  # of a SavedModel
-    checkpoint: Path | None  # what the names of its files begin with
+    path: Path | None  # of its main file
+
+    @property
+    def checkpoint(self) -> Path | None:
+        """What the names of its checkpoint's files begin with."""
+        if self.path is None or self.kind == "GraphDef":
+            return None
+        return self.path.parent / "variables" / "variables" if self.kind == "SavedModel" else self.path.with_suffix("")
 
 
 def open_model(source: Any, tags: Sequence[str] | None) -> ModelFiles:
@@ -31,25 +38,22 @@ def open_model(source: Any, tags: Sequence[str] | None) -> ModelFiles:
     if hasattr(source, "SerializeToString"):
         if (kind := source.DESCRIPTOR.name) not in _KINDS:
             raise ArgumentError(f"expected a GraphDef, a MetaGraphDef or a SavedModel, not a {kind}.")
-        data, label = source.SerializeToString(), "the model"
-        parsed = message(kind, data)
+        data = source.SerializeToString()
+        parsed, size, label = message(kind, data), len(data), "the model"
     else:
         if not isinstance(source, ModelSource):
             folder = folder_of(source)
             source = read_source(source if folder is None else _main_file(folder))
-        parsed, data, label, path = _parse(source), source.data, source.label, source.path
-    kind, folder, checkpoint = parsed.DESCRIPTOR.name, None, None
+        parsed, size, label, path = _parse(source), source.size, source.label, source.path
+        source.release()
+    kind = parsed.DESCRIPTOR.name
     if kind == "SavedModel":
         parsed = _tagged(parsed.meta_graphs, tags, label)
-        if path is not None:
-            folder, checkpoint = path.parent, path.parent / "variables" / "variables"
     elif tags is not None:
         raise ArgumentError(f"tags= is for SavedModels, but {label} is a {kind}.")
     elif kind == "GraphDef":
         parsed = _Frozen(parsed)
-    elif path is not None:
-        checkpoint = path.with_suffix("")
-    return ModelFiles(parsed, label, len(data), kind, folder, checkpoint)
+    return ModelFiles(parsed, label, size, kind, path)
 
 
 class _Frozen:
@@ -68,7 +72,7 @@ def _main_file(folder: Path) -> Path:
         names = sorted(each.name for each in folder.iterdir())
     except OSError as error:
         raise ModelFileError(f"cannot read {label}: {error.strerror}.") from None
-    if found := [name for name in _MAIN_FILES if name in names]:
+    if found := [name for name in _MAIN_FILES if (folder / name).is_file()]:
         return folder / found[0]
     if "saved_model.cpb" in names:
         raise UnsupportedError(f"{label} is a chunked SavedModel (saved_model.cpb). Save it in the usual format.")
@@ -79,7 +83,9 @@ def _main_file(folder: Path) -> Path:
     if versions:
         latest = str(folder / versions[-1])
         raise ModelFileError(f"{label} holds the versions {listing(versions)}. Name one, such as {latest!r}.")
-    models = inner + [name for name in names if name.lower().endswith((".onnx", ".pb", ".pbtxt", ".meta", ".sdjax"))]
+    models = inner + [name for name in names if name.lower().endswith(_SUFFIXES)]
+    below = (str(path.relative_to(folder)) for path in folder.glob("*/*"))
+    models = models or sorted(name for name in below if name.lower().endswith(_SUFFIXES))
     if models:
         hint = f" Did you mean {str(folder / models[0])!r}?"
     elif {"config.json", "model.weights.h5"} <= set(names):
@@ -93,11 +99,7 @@ def _parse(source: ModelSource) -> Any:
     require_model(source)
     data = source.data
     if text := text_kind(data):
-        try:
-            return text_format.Parse(data.decode(text_encoding(data)), message(text), allow_unknown_field=True)
-        except (text_format.ParseError, ValueError, RecursionError) as error:
-            reason = "it nests too deeply" if isinstance(error, RecursionError) else printable(str(error)[:200])
-            raise ModelFileError(f"{source.label} is not a valid {text} in text format: {reason}") from None
+        return parse_text(source, text)
     for kind in ("SavedModel",) if is_binary_saved_model(data) else ("GraphDef", "MetaGraphDef"):
         try:
             parsed = message(kind, data)

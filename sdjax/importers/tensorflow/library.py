@@ -1,8 +1,9 @@
 """A model's graph and functions as lists of nodes, whose inputs are resolved to positions."""
 
 import functools
+import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sdjax.importers.dataflow import Block, FlowNode, Ref, structure
@@ -28,7 +29,7 @@ CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 def tensor_ref(name: str) -> Ref:
     """The node and the position that "a" or "a:1" stands for."""
     node, _, position = name.rpartition(":")
-    return (node, int(position)) if node and position.isascii() and position.isdigit() else (name, 0)
+    return (node, int(position)) if node and re.fullmatch("[0-9]{1,18}", position) else (name, 0)
 
 
 def tensor_name(ref: Ref) -> str:
@@ -65,9 +66,13 @@ class Library:
         budget.require("max_functions", len(functions))
         budget.require("max_nodes", len(meta.graph_def.node))
         self.budget, self.functions = budget, {each.signature.name: each for each in functions}
+        if twice := [each for each in functions if each != self.functions[each.signature.name]]:
+            raise ModelFileError(f"{budget.label} defines the function {twice[0].signature.name!r} twice.")
         self.op_defs = {each.name: each for each in meta.meta_info_def.stripped_op_list.op}
         self.op_defs |= {name: each.signature for name, each in self.functions.items()}
-        self.main = Body(by_name(_node(proto, tensor_ref, index) for index, proto in enumerate(meta.graph_def.node)))
+        self.main = Body(
+            by_name(self._node(proto, tensor_ref, index) for index, proto in enumerate(meta.graph_def.node))
+        )
         self.body, self.block = functools.cache(self._body), functools.cache(self._block)
 
     def knows_outputs(self, op: str) -> bool:
@@ -94,7 +99,7 @@ class Library:
         if lacking := [each.name for each in function.signature.output_arg if each.name not in function.ret]:
             raise ModelFileError(f"the function {name!r} does not return its result {lacking[0]!r}.")
         return Body(
-            by_name(_node(proto, resolve) for proto in function.node_def),
+            by_name(self._node(proto, resolve) for proto in function.node_def),
             tuple(each.name for each in function.signature.input_arg),
             tuple(resolve(function.ret[each.name]) for each in function.signature.output_arg),
             tuple(sorted(function.control_ret.values())),
@@ -119,22 +124,23 @@ class Library:
             raise ModelFileError(f"the {proto.op} node {proto.name!r} has no output {output!r}.")
         return sum(count for _, count in counts[: names.index(output)]) if names else 0
 
+    def _node(self, proto: Any, resolve: Callable[[str], Ref], index: int = -1) -> FlowNode:
+        if not proto.name:
+            raise ModelFileError(f"the model has a {printable(proto.op)} node with no name.")
+        sides = proto.attr["num_outs"].i if proto.op == "_SwitchN" else None
+        self.budget.add_nodes(sides or 0)
+        return FlowNode(
+            proto.name,
+            _KINDS.get(proto.op.removeprefix("Ref"), "op"),
+            tuple(resolve(text) for text in proto.input if not text.startswith("^")),
+            ForeignNode("TensorFlow", f"{proto.op} node", proto.name, index),
+            tuple(text[1:] for text in proto.input if text.startswith("^")),
+            proto,
+            sides,
+        )
+
 
 def _tensor_count(proto: Any, arg: Any) -> int:
     if arg.number_attr in proto.attr:
         return int(proto.attr[arg.number_attr].i)
     return len(proto.attr[arg.type_list_attr].list.type) if arg.type_list_attr in proto.attr else 1
-
-
-def _node(proto: Any, resolve: Any, index: int = -1) -> FlowNode:
-    if not proto.name:
-        raise ModelFileError(f"the model has a {printable(proto.op)} node with no name.")
-    return FlowNode(
-        proto.name,
-        _KINDS.get(proto.op.removeprefix("Ref"), "op"),
-        tuple(resolve(text) for text in proto.input if not text.startswith("^")),
-        ForeignNode("TensorFlow", f"{proto.op} node", proto.name, index),
-        tuple(text[1:] for text in proto.input if text.startswith("^")),
-        proto,
-        proto.attr["num_outs"].i if proto.op == "_SwitchN" else None,
-    )

@@ -44,10 +44,8 @@ def import_model(
         raise ArgumentError("outputs= must name at least one tensor.")
     files = open_model(source, tags)
     model = Translation(files, Budget(limits, files.label, files.size), hooks)
-    try:
+    with model.budget.within_stack():
         return _Import(model, files, *chosen_signature(files, signature, outputs)).run(outputs)
-    except RecursionError:
-        raise ModelFileError(f"{files.label} nests its functions, branches and loops too deeply.") from None
 
 
 class _Import:

@@ -13,9 +13,9 @@ from google.protobuf.message import DecodeError
 
 from sdjax.importers.dataflow import FlowNode, Ref
 from sdjax.importers.dataflow.nodes import in_order
+from sdjax.importers.folders import Folders, folders_of
 from sdjax.importers.limits import Budget
-from sdjax.importers.source import read_source
-from sdjax.importers.tensorflow.bundle import Bundle, require_file
+from sdjax.importers.tensorflow.bundle import Bundle, contents
 from sdjax.importers.tensorflow.files import ModelFiles
 from sdjax.importers.tensorflow.library import Body, Library, tensor_ref
 from sdjax.importers.tensorflow.schema import message
@@ -39,6 +39,7 @@ def resource_key(proto: Any) -> str:
 class Setup:
     def __init__(self, files: ModelFiles, library: Library, budget: Budget) -> None:
         self.files, self.meta, self.library, self.budget = files, files.meta, library, budget
+        self.folders = Folders(folders_of(files.path), budget)
 
     @functools.cached_property
     def body(self) -> Body:
@@ -97,7 +98,7 @@ class Setup:
     def bundle(self) -> Bundle:
         if self.files.checkpoint is None:
             raise ModelFileError(f"the variables of {self.files.label} are in other files. Load it by its path.")
-        return Bundle(self.files.checkpoint, self.budget)
+        return Bundle(self.files.checkpoint, self.folders)
 
     def saved_as(self, ref: Ref) -> tuple[str, str] | None:
         """The key and the part of the checkpoint's tensor that `ref` is, if it is one."""
@@ -157,13 +158,10 @@ class Setup:
         packed = collections["saved_model_assets"].any_list.value if "saved_model_assets" in collections else ()
         assets = [*self.meta.asset_file_def, *(self._parsed("AssetFileDef", each.value) for each in packed)]
         names = {tensor_ref(each.tensor_info.name)[0]: each.filename for each in assets}
-        if node is None or node.name not in names or self.files.folder is None:
+        if node is None or node.name not in names or self.files.path is None or self.files.kind != "SavedModel":
             raise UnsupportedError("that is filled from a file which is not among the assets of a SavedModel's folder")
-        path = self.files.folder / "assets" / Path(PurePosixPath(names[node.name]).name).name
-        require_file(path, "vocabulary")
-        data = read_source(path).data
-        self.budget.add_file(len(data))
-        return data
+        path = self.files.path.parent / "assets" / Path(PurePosixPath(names[node.name]).name).name
+        return contents(self.folders, path, "vocabulary")
 
 
 _IDENTITY = message("NodeDef")

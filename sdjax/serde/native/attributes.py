@@ -1,7 +1,6 @@
 """Attributes and strings as JSON. A tuple is a list; what JSON lacks is an object whose one key names its kind."""
 
 import base64
-import json
 import math
 from typing import Any
 
@@ -51,14 +50,3 @@ def from_plain(plain: Any) -> Any:
         ((kind, content),) = plain.items()
         return _KINDS[kind](from_plain(content))
     return plain
-
-
-def parse(text: str | bytes) -> Any:
-    """JSON, in which no object may have a key twice."""
-
-    def distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(found := dict(pairs)) < len(pairs):
-            raise ValueError("a JSON object repeats a key")
-        return found
-
-    return json.loads(text, object_pairs_hook=distinct)

@@ -13,10 +13,11 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from sdjax.importers.limits import parse_json
 from sdjax.ir.dtypes import STRING, HostArray, as_dtype, as_strings, dtype_name
 from sdjax.ir.errors import ModelFileError, UnsupportedError
 from sdjax.ir.types import MAX_RANK
-from sdjax.serde.native.attributes import from_plain, parse, to_plain
+from sdjax.serde.native.attributes import from_plain, to_plain
 
 MAGIC = b"\x89SDJAX\r\n"  # as PNG's, it does not survive being treated as text
 VERSION = 1
@@ -105,7 +106,7 @@ class Reader:
         if len(shape) > MAX_RANK or min(shape, default=0) < 0:
             raise self.damaged(f"{what} has an impossible shape")
         if dtype == STRING:
-            return as_strings(list(from_plain(parse(bytes(content))))).reshape(shape)
+            return as_strings(list(from_plain(parse_json(bytes(content))))).reshape(shape)
         if math.prod(shape) * dtype.itemsize != len(content):
             raise self.damaged(f"{what} has {len(content)} bytes, which is not {shape} of {dtype}")
         return np.frombuffer(content, np.uint8).view(dtype).reshape(shape)

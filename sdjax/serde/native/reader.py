@@ -5,17 +5,19 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from sdjax.importers.limits import Budget, Limits
+from sdjax.importers.refusals import MALFORMED
 from sdjax.ir.dtypes import HostArray, as_dtype
 from sdjax.ir.errors import ModelFileError, UnsupportedError, count
 from sdjax.ir.flatbuffer import Buffer
-from sdjax.ir.graph import STRUCTURAL, Graph, Node, Region, Value, VariableType, ancestors
+from sdjax.ir.graph import STRUCTURAL, Graph, Node, Region, Value, VariableType
 from sdjax.ir.origin import ForeignNode, Origin, SourceLine
 from sdjax.ir.stored import StoredModel, StoredTraining
 from sdjax.ir.types import TensorType, as_shape
 from sdjax.ops import OPS, custom
 from sdjax.ops.context import MEASURE, MEASURED
 from sdjax.ops.signature import REQUIRED
-from sdjax.serde.native.attributes import from_plain, parse
+from sdjax.serde.native.attributes import from_plain
+from sdjax.serde.native.checks import limit_calls, limit_nesting, require_whole
 from sdjax.serde.native.container import Reader
 from sdjax.serde.native.tables import decode
 
@@ -24,24 +26,25 @@ _T = TypeVar("_T")
 
 
 def read(data: bytes | mmap.mmap, label: str, limits: Limits | None = None) -> StoredModel:
-    container, budget = Reader(data, label), Budget(limits, label)
+    container, budget = Reader(data, label), Budget(limits, label, len(data))
     try:
-        file = decode("File", Buffer(container.graph, label, 8 * budget.limits.max_nodes + 10_000_000).root())
+        file = decode("File", Buffer(container.graph, label).root(), budget)
         budget.require("max_functions", len(file["graphs"]) - 1)
         budget.add_nodes(sum(len(graph["nodes"] or ()) for graph in file["graphs"]))
         names = {value["array"]: repr(value["name"]) for graph in file["graphs"] for value in graph["values"] or ()}
         names |= {leaf["index"]: "the updater's state" for graph in file["graphs"] for leaf in graph["state"] or ()}
         arrays = container.arrays(file["arrays"] or (), names)
-        models = [_model(record, arrays) for record in file["graphs"]]
+        models = [_model(record, arrays, budget) for record in file["graphs"]]
         for model, record in zip(models, file["graphs"], strict=True):
             model.functions = {name: function for (name,), function in _entries(record["functions"], models)}
             triples = record["shared"] or ()
             for graph, theirs, ours in zip(triples[::3], triples[1::3], triples[2::3], strict=True):
                 model.shared[_at(_at(models, graph).graph.values, theirs)] = _at(model.graph.values, ours)
+        limit_calls(models[0], budget)
         return models[0]
     except (ModelFileError, UnsupportedError):
         raise
-    except (TypeError, ValueError, LookupError, AttributeError, OverflowError, RecursionError) as error:
+    except (*MALFORMED, RecursionError) as error:
         raise ModelFileError(f"{label} holds a malformed graph: {error}") from error
 
 
@@ -55,7 +58,10 @@ def _entries(records: Sequence[Record] | None, items: Sequence[_T]) -> list[tupl
     return [(tuple(each["key"]), _at(items, each["index"])) for each in records or ()]
 
 
-def _model(record: Record, arrays: Sequence[HostArray]) -> StoredModel:
+def _model(record: Record, arrays: Sequence[HostArray], budget: Budget) -> StoredModel:
+    entries = (*(record["attachments"] or ()), *(record["state"] or ()))
+    for index in [each["array"] for each in record["values"] or ()] + [each["index"] for each in entries]:
+        budget.allocate(0 if index < 0 else _at(arrays, index).nbytes)  # each use of an array may become a copy
     graph, bodies = Graph(), dict[int, object]()
     graph.attachments = {name: array.tobytes() for (name,), array in _entries(record["attachments"], arrays)}
     for each in record["values"] or ():
@@ -73,7 +79,7 @@ def _model(record: Record, arrays: Sequence[HostArray]) -> StoredModel:
             raise custom.missing(each["op"], graph.attachments)
         params, origin = tuple(each["params"] or ()), _origin(each["origin"])
         regions = tuple(Region(values(r["params"]), values(r["results"])) for r in each["regions"] or ())
-        attrs = _attributes(each["op"], params, parse(each["attributes"]))
+        attrs = _attributes(each["op"], params, budget.json(each["attributes"]))
         inputs, outputs, after = values(each["inputs"]), values(each["outputs"]), values(each["after"])
         graph.nodes.append(
             node := Node(each["op"], inputs, params, attrs, outputs, origin, each["serial"], regions, after)
@@ -85,8 +91,9 @@ def _model(record: Record, arrays: Sequence[HostArray]) -> StoredModel:
             value.node = node
     graph.outputs, graph.losses = list(values(record["outputs"])), list(values(record["losses"]))
     graph.aliases = {name: value for (name,), value in _entries(record["aliases"], graph.values)}
-    _require_whole(graph)
-    settings = parse(record["settings"])
+    require_whole(graph)
+    limit_nesting(graph, budget)
+    settings = budget.json(record["settings"])
     model = StoredModel(
         graph, count(settings["seed"], "seed", 0), count(settings["draws"], "draws", 0), settings["precision"]
     )
@@ -146,19 +153,3 @@ def _attributes(op: str, inputs: Sequence[str], stored: Record) -> dict[str, Any
         elif name not in inputs and param.operand is None and param.default is not REQUIRED:
             attrs[name] = param.read(param.default)
     return attrs
-
-
-def _require_whole(graph: Graph) -> None:
-    for value in graph.values:
-        array = graph.arrays.get(value)
-        if (value.kind is VariableType.ARRAY) != bool(value.node or value.stands_for) or (
-            value.stored and array is None
-        ):
-            raise ValueError(f"nothing gives {value.name!r} its value.")
-        if value.stored and array is not None and (array.dtype, array.shape) != value.type[:2]:
-            raise ValueError(f"the array of {value.name!r} is not of its type.")
-    done: set[Node | None] = {None}
-    for node in ancestors(graph.values):
-        if not done.issuperset(value.node for value in (*node.inputs, *node.after)):
-            raise ValueError(f"{node!r} depends on itself.")
-        done.add(node)

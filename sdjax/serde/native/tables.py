@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import flatbuffers
 import numpy as np
 
+from sdjax.importers.limits import Budget
 from sdjax.ir.flatbuffer import Table
 
 _SCALARS = {
@@ -84,19 +85,21 @@ def encode(root: str, record: Mapping[str, Any]) -> bytes:
     return bytes(builder.Output())
 
 
-def decode(kind: str, table: Table) -> dict[str, Any]:
+def decode(kind: str, table: Table, budget: Budget | None = None) -> dict[str, Any]:
     """A table as `encode` takes it."""
     record: dict[str, Any] = {}
+    budget = budget or Budget(None, "the data")
     for slot, (name, inner, vector, default) in enumerate(_schema()[kind]):
         if inner in _SCALARS and not vector:
             record[name] = table.number(slot, _SCALARS[inner][0], default)
         elif not table.has(slot):
             record[name] = None
         elif inner in _SCALARS:
-            record[name] = table.numbers(slot, f"i{struct.calcsize(_SCALARS[inner][0])}").tolist()
+            record[name] = budget.listed(table.numbers(slot, f"i{struct.calcsize(_SCALARS[inner][0])}"))
         elif inner == "string":
             record[name] = table.strings(slot) if vector else table.string(slot)
         else:
-            found = [decode(inner, each) for each in (table.tables(slot) if vector else [table.table(slot)]) if each]
+            tables = table.tables(slot) if vector else [table.table(slot)]
+            found = [decode(inner, each, budget) for each in tables if each]
             record[name] = found if vector else found[0]
     return record

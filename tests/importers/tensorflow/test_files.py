@@ -29,8 +29,9 @@ DATA = "variables/variables.data-00000-of-00001"
         TEXT.replace("\n", "\r\n").encode("utf-16"),
         f"\n# gräph\n{TEXT}\n\n".encode(),
         TEXT.replace('op: "Mul"', 'op: "Mul" experimental_debug_info { original_node_names: "y" }').encode(),
+        TEXT.replace("{\n", ": <\n").replace("}\n", ">\n").replace('"Mul"', '"Mul" device: "} a: \\" {"').encode(),
     ],
-    ids=["binary", "text", "windows", "powershell", "comment", "newer fields"],
+    ids=["binary", "text", "windows", "powershell", "comment", "newer fields", "angles"],
 )
 def test_a_graph_loads_however_it_was_saved(data, tmp_path):
     (path := tmp_path / "MODEL.BIN").write_bytes(data)
@@ -55,10 +56,12 @@ def keras_archive():
         (b"\x1c\0\0\0TFL3" + bytes(40), "TensorFlow Lite.*SavedModel"),
         (GRAPH.SerializeToString()[:30], "cut short"),
         (TEXT.replace("dim {", "dim { {", 1).encode(), r"text format: \d+:\d+"),
+        (TEXT.replace("tensor_content", "tensor_contents").encode(), r"line \d+ .* Did you mean 'tensor_content'"),
+        (TEXT.replace('input: "w"', 'imput: "w"').encode(), "unknown field 'imput'"),
         (b"node { " + b'attr { key: "f" value { func { ' * 2000, "nests too deeply"),
         (graph(node("v", "VariableV2", dtype=FLOAT, shape=()), node("y", "Neg", "v")).SerializeToString(), "freeze"),
     ],
-    ids=["keras", "h5", "tflite", "truncated", "typo", "deep", "not frozen"],
+    ids=["keras", "h5", "tflite", "truncated", "typo", "misspelt data", "misspelt input", "deep", "not frozen"],
 )
 def test_what_cannot_be_loaded_gets_advice(load, data, advice):
     with pytest.raises(sdjax.SdjaxError, match=advice):

@@ -69,7 +69,7 @@ def edited(data, edit):
     file = tables.decode("File", Buffer(container.Reader(data, "").graph, "").root())
     edit(file["graphs"][0])
     for value in file["graphs"][0]["values"]:
-        value["type"]["shape"] = value["type"]["shape"] and tuple(value["type"]["shape"])
+        value["type"]["shape"] = None if value["type"]["shape"] is None else tuple(value["type"]["shape"])
     return with_graph(data, tables.encode("File", file))
 
 

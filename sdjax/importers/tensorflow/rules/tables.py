@@ -10,7 +10,7 @@ from sdjax.importers.dataflow import FlowNode
 from sdjax.importers.tensorflow.attributes import read_attribute
 from sdjax.importers.tensorflow.registry import NodeBuilder, rule
 from sdjax.importers.tensorflow.restoring import resource_key
-from sdjax.ir.dtypes import STRING, DType, HostArray, as_strings
+from sdjax.ir.dtypes import STRING, DType, HostArray, as_strings, is_float
 from sdjax.ir.errors import UnsupportedError
 from sdjax.ir.graph import Value
 
@@ -50,16 +50,27 @@ def _from_text(b: NodeBuilder, filler: FlowNode, dtypes: Sequence[DType]) -> lis
     lines = b.model.setup.asset(filler.inputs[1]).replace(b"\r", b"").removesuffix(b"\n").split(b"\n")
     lines = lines[: size if (size := given.get("vocab_size", -1)) >= 0 else None]
     if len(lines) < size or not all(lines):
-        raise ValueError("its vocabulary file has an empty line, or too few")
+        raise ValueError(f"line {[*lines, b''].index(b'') + 1} of its vocabulary file is empty or missing")
+    delimiter = given.get("delimiter", "\t").encode()
 
-    def column(index: int, dtype: DType) -> HostArray:
-        if index == _LINE_NUMBER:
-            return (np.arange(len(lines)) + given.get("offset", 0)).astype(dtype)
-        delimiter = given.get("delimiter", "\t").encode()
-        words = lines if index == _WHOLE_LINE else [line.split(delimiter)[index] for line in lines]
-        return as_strings(words) if dtype == STRING else np.array(words).astype(dtype)
+    def cell(row: int, index: int, dtype: DType) -> Any:
+        try:
+            if index == _LINE_NUMBER:
+                return row + given.get("offset", 0)
+            word = lines[row] if index == _WHOLE_LINE else lines[row].split(delimiter)[index]
+            return word if dtype == STRING else float(word) if is_float(dtype) else int(word)
+        except (IndexError, ValueError):
+            what = "text" if dtype == STRING else dtype
+            raise ValueError(f"line {row + 1} of its vocabulary file has no {what} in column {index}") from None
 
-    return [column(given["key_index"], dtypes[0]), column(given["value_index"], dtypes[1])]
+    indices = given["key_index"], given["value_index"]
+    keys, values = ([cell(row, *each) for row in range(len(lines))] for each in zip(indices, dtypes, strict=True))
+    first: dict[Any, int] = {}
+    for row, key in enumerate(keys):
+        if (earlier := first.setdefault(key, row)) != row and values[earlier] != values[row]:
+            raise ValueError(f"lines {earlier + 1} and {row + 1} of its vocabulary file give one key two values")
+    pairs = zip((keys, values), dtypes, strict=True)
+    return [as_strings(each) if dtype == STRING else np.array(each, dtype) for each, dtype in pairs]
 
 
 @rule("LookupTableFind LookupTableFindV2")
