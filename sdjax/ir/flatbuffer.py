@@ -14,7 +14,7 @@ from sdjax.ir.errors import ModelFileError
 class Buffer:
     """One FlatBuffer. Tables may share their parts, so what is read from it is limited as a whole."""
 
-    def __init__(self, data: Any, label: str, _unused: int = 0) -> None:
+    def __init__(self, data: Any, label: str) -> None:
         self.data, self.label = memoryview(data).cast("B"), label
         self._tables = len(self.data) // 4  # each is reached through an offset of its own, unless they are shared
         self._text = 64 * len(self.data) + 2**24
