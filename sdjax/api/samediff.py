@@ -95,7 +95,7 @@ class SameDiff(Saving, Differentiating, Tuning, Showing, Explaining):
             other._training_config = self._training_config and replace(self._training_config)
             other._trainer.set_state((state := self._trainer.snapshot()) and state.copy(copies))
             other._trainer.progress = (progress := self._trainer.progress) and progress.copy()
-        other._bucketed = self.buckets and Bucketed(other._runtime, self.buckets)
+        other._bucketed = Bucketed(other._runtime, self.buckets) if self.buckets else None
         other._functions = dict(self._functions)
         other._shared = {theirs: copies[ours] for theirs, ours in self._shared.items() if ours in copies}
         return other

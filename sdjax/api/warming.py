@@ -45,14 +45,14 @@ def warm(
     run: Callable[[Mapping[Value, Any]], Any],
 ) -> None:
     """Call `run` once for each program that the requests need, and take back its effects."""
-    graph, axes = runtime.graph, bucketed and Axes(runtime.graph, bucketed.buckets)
+    graph, axes = runtime.graph, Axes(runtime.graph, bucketed.buckets) if bucketed else None
     named, cases = axes.named if axes else named_axes(graph), dict[Any, tuple[Plan, _Case]]()
     for request in requests if isinstance(requests, list | tuple) else [requests]:
-        shapes, examples, sizes = _read(runtime, named, {} if request is None else request)
-        plan = runtime.plan(outputs, {**shapes, **examples})
+        given, examples, sizes = _read(runtime, named, {} if request is None else request)
+        plan = runtime.plan(outputs, {**given, **examples})
         examples |= prepare_feeds([value for value in plan.placeholders if value in examples], examples)
         identity = id(request) if examples else None
-        for found in _shapes(plan, named, axes, shapes, examples, sizes):
+        for found in _shapes(plan, named, axes, given, examples, sizes):
             for each, key in _in_buckets(axes, found, examples):
                 cases.setdefault((identity, key), (plan, (each, examples)))
     programs = {
@@ -92,7 +92,7 @@ def _read(
             if is_shape or isinstance(given, jax.ShapeDtypeStruct):
                 shapes[value] = tuple(
                     None if n in (None, -1) else count(n, f"a size of {name!r}", 0)
-                    for n in getattr(given, "shape", given)
+                    for n in (given.shape if isinstance(given, jax.ShapeDtypeStruct) else given)
                 )
             else:
                 examples[value] = given

@@ -115,7 +115,7 @@ class Executables(BoundedCache):
 
 def _forget_library_traces() -> None:
     """jax.numpy's functions are jitted, and keep a trace for every shape that they ever saw. Users' are left alone."""
-    jitted = type(jax.jit(abs))
+    jitted: Any = type(jax.jit(abs))
     for each in gc.get_objects():
         if type(each) is jitted and str(getattr(each, "__module__", "")).startswith("jax."):
             each.clear_cache()

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jaxlib
+import jaxlib.version
 import numpy as np
 
 from sdjax.ir.errors import ArgumentError, RecompileWarning, count
@@ -112,7 +112,7 @@ def _device(arguments: Any) -> Any:
 
 def _surroundings(device: Any) -> tuple[Any, ...]:
     """All that decides what a program compiles to, besides its text."""
-    versions = jax.__version__, jaxlib.__version__, sys.version_info[:2], device.client.platform_version
+    versions = jax.__version__, jaxlib.version.__version__, sys.version_info[:2], device.client.platform_version
     flags = [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
     settings = sorted((name, repr(value)) for name, value in jax.config.values.items() if _COMPILING.search(name))
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
