@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import gc
 import inspect
 import io
 import os
@@ -51,11 +52,16 @@ def call_with(function: Callable[..., Any], what: str, *arguments: Any, **option
 @contextmanager
 def reading(what: str) -> Iterator[None]:
     """Around a format's reader. A damaged size can be within the limits and beyond this machine."""
+    collecting = gc.isenabled()
+    gc.disable()  # a reader's objects stay alive, so collections cost more as the graph grows and free nothing
     try:
         with waiting("loading"):
             yield
     except MemoryError as error:
         raise ModelFileError(f"this is {what} that needs more memory than there is, or is damaged. {error}") from None
+    finally:
+        if collecting:
+            gc.enable()
 
 
 class Saving(Training):

@@ -1,3 +1,5 @@
+import gc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -59,6 +61,7 @@ def test_an_importer_that_runs_out_of_memory_blames_the_file(monkeypatch):
     monkeypatch.setattr("sdjax.importers.onnx.model.import_model", exhausted)
     with pytest.raises(sdjax.ModelFileError, match="more memory"):
         sdjax.import_onnx(small().as_flat_buffers(format="onnx"))
+    assert gc.isenabled()
 
 
 def test_evictions_free_the_traces_of_jax_numpy_and_keep_programs(monkeypatch, compilations):
