@@ -113,7 +113,7 @@ class Configured(Editing):
     def inference_dtype(self) -> DType | None:
         """With "bfloat16", float32 products, convolutions and attention round their operands to that outside
         training. They sum in float32, and every tensor keeps its dtype. None, the default, rounds nothing."""
-        return getattr(self._runtime, "autocast", None)
+        return self._runtime.autocast
 
     @inference_dtype.setter
     def inference_dtype(self, dtype: Any) -> None:
@@ -122,6 +122,6 @@ class Configured(Editing):
     def _change(self, name: str, setting: Any) -> None:
         """Set an attribute of the runtime that compiled programs depend on."""
         with self._runtime.lock:
-            if setting != getattr(self._runtime, name, None):
+            if setting != getattr(self._runtime, name):
                 setattr(self._runtime, name, setting)
                 self._graph.edited()
