@@ -12,11 +12,8 @@ import time, jax
 from sdjax.lowering import waiting
 waiting.PATIENCE = 0.05
 jax.monitoring.register_event_duration_secs_listener(lambda event, _, **__: time.sleep(0.5 * ("compile_dur" in event)))
-
-class Slow(io.BytesIO):
-    def read(self, *size):
-        time.sleep(0.25)
-        return super().read(*size)
+sd.save(file := io.BytesIO(), format="onnx", outputs=x * w)
+slow = {"Mul": lambda sd, node: time.sleep(0.5) or node.inputs[0] * node.inputs[1]}
 """
 CELLS = {
     "start": """import io, numpy as np, sdjax
@@ -35,7 +32,7 @@ data = [(np.ones(2), np.ones(2))] * 3
 history = sd.fit(data, epochs=2, listeners=sdjax.listeners.ProgressBarListener())""",
     "slowly": SLOWLY,
     "compiling": "_ = (x + 1).eval({'x': [1]})",
-    "loading": "_ = sdjax.load(Slow(sd.as_flat_buffers()))",
+    "loading": "_ = sdjax.load(file.getvalue(), overrides=slow)",
 }
 
 
