@@ -54,7 +54,7 @@ class Configured(Editing):
     @device.setter
     def device(self, device: Any) -> None:
         if (device := read_device(device)) != self.device:
-            self._runtime.configure(device, self.precision)
+            self._runtime.move(device)
 
     @property
     def precision(self) -> str | None:
@@ -63,7 +63,7 @@ class Configured(Editing):
 
     @precision.setter
     def precision(self, precision: Any) -> None:
-        self._runtime.configure(self.device, read_precision(precision))
+        self._change("precision", read_precision(precision))
 
     @property
     def max_executables(self) -> int:

@@ -15,6 +15,7 @@ from sdjax.ir.graph import Value
 from sdjax.ir.types import TensorType
 from sdjax.lowering.checks import float_dtype
 from sdjax.lowering.feeds import prepare
+from sdjax.lowering.plan import Plan
 from sdjax.lowering.runtime import Runtime, program
 from sdjax.lowering.tape import signature
 from sdjax.ops.inference import type_of
@@ -41,10 +42,7 @@ def gradients(
                 results, effects = forward(weights, feeds, dict(zip(wrt, zeros, strict=True)))
                 return results[: len(targets)], effects
 
-            known = dict(zip((*plan.weights, *plan.feeds), (*weights, *feeds), strict=True))
-            if not all(value in known for value in wrt):
-                known = dict(zip(plan.outputs, jax.eval_shape(forward, weights, feeds)[0], strict=True))
-            zeros = [jax.tree.map(functools.partial(_zeros, value), known[value]) for value in wrt]
+            zeros = nudges_for(wrt, plan, forward, weights, feeds)
             results, pull_back, effects = jax.vjp(nudged, zeros, has_aux=True)
             seeded = dict(zip(given, seeds, strict=True))
             return pull_back([seed_for(v, r, seeded.get(v)) for v, r in zip(targets, results, strict=True)])[0], effects
@@ -59,6 +57,14 @@ def gradients(
     )
     results = runtime.execute(plan, inputs, purpose, make, jax.tree.map(np.asarray, list(given.values())), commit=False)
     return [runtime.result(result) for result in results]
+
+
+def nudges_for(wrt: Sequence[Value], plan: Plan, forward: Any, weights: list[Any], feeds: list[Any]) -> list[Any]:
+    """Zeros to add to these tensors, each a weight, a feed or an output. Their gradients are the tensors'."""
+    known = dict(zip((*plan.weights, *plan.feeds), (*weights, *feeds), strict=True))
+    if not all(value in known for value in wrt):
+        known |= zip(plan.outputs, jax.eval_shape(forward, weights, feeds)[0], strict=True)
+    return [jax.tree.map(functools.partial(_zeros, value), known[value]) for value in wrt]
 
 
 def _zeros(value: Value, like: Any) -> jax.Array:

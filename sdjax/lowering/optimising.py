@@ -39,7 +39,7 @@ def differentiable(function: Callable[..., Any], target: Target | None) -> Calla
         closed, shapes = jax.make_jaxpr(lambda: function(*arguments), return_shape=True)()
         if is_ordinary(closed):
             closed = optimise(flatten(closed, final=False), Job(target, final=False)).closed()
-        return jax.tree.structure(shapes).unflatten(jaxpr_as_fun(closed)())
+        return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(closed)())
 
     return optimised
 
@@ -61,7 +61,7 @@ def rewritten(function: Callable[..., Any], arguments: Sequence[Any], job: Job, 
     if not is_ordinary(closed):
         return Rewritten(function, None)
     trace = flatten(closed, final=True)
-    inputs = list(jax.tree.structure(tuple(arguments)).unflatten(trace.inputs))
+    inputs = jax.tree.unflatten(jax.tree.structure(list(arguments)), trace.inputs)
     stored = [] if weights is None else inputs[weights.position]
     steady = [] if weights is None else _steady(stored, weights.names, shapes)
     trace = optimise(replace(trace, weights=frozenset(stored[position] for position in steady)), job)
@@ -74,7 +74,7 @@ def rewritten(function: Callable[..., Any], arguments: Sequence[Any], job: Job, 
     structure = jax.tree.structure(shapes)
 
     def run(*arguments: Any) -> Any:
-        return structure.unflatten(trace(*jax.tree.leaves(arguments)))
+        return jax.tree.unflatten(structure, trace(*jax.tree.leaves(arguments)))
 
     run.__name__ = getattr(function, "__name__", "run")
     return Rewritten(run, once)

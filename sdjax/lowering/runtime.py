@@ -1,7 +1,6 @@
-"""Running a graph: its weights on the device, its plans, and its executables."""
+"""Running a graph: its plans, and its executables."""
 
 import functools
-import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -20,15 +19,16 @@ from sdjax.lowering.derived import Store
 from sdjax.lowering.driver import Driver
 from sdjax.lowering.effects import Effects
 from sdjax.lowering.evaluate import evaluate
-from sdjax.lowering.feeds import prepare, prepare_feeds
+from sdjax.lowering.feeds import prepare_feeds
 from sdjax.lowering.folding import is_hosted
 from sdjax.lowering.frame import Frame, Mode
 from sdjax.lowering.keys import key_data
 from sdjax.lowering.optimising import Weights, differentiable, jitted
 from sdjax.lowering.options import default_device
 from sdjax.lowering.plan import KEY, TAPE, Plan, make_plan
-from sdjax.lowering.sharding import Layout, to_host
-from sdjax.lowering.tape import Tape, Undecided, concrete
+from sdjax.lowering.sharding import to_host
+from sdjax.lowering.storage import Storage, host_copy
+from sdjax.lowering.tape import Tape, Undecided
 from sdjax.ops.containers import unpacked
 from sdjax.ops.tensor_list import TensorList
 from sdjax.ops.text import is_text
@@ -79,48 +79,39 @@ def specialise(plan: Plan, feeds: Arrays, run: Callable[[Plan, Inputs], Sequence
     """The inputs of `plan`, with what it needs on the host read from the feeds or measured by its stages."""
     inputs = Inputs(feeds, {})
     for stage in (*plan.stages, plan) if plan.fixed or plan.stages else ():
-        inputs.fixed.update({value: _known(value, feeds[value]) for value in stage.fixed if value in feeds})
+        inputs.fixed.update({value: host_copy(value, feeds[value]) for value in stage.fixed if value in feeds})
         if stage is not plan:
             measured = zip(stage.outputs, run(stage, inputs), strict=True)
-            inputs.fixed.update({value: _known(value, result) for value, result in measured})
+            inputs.fixed.update({value: host_copy(value, result) for value, result in measured})
     return inputs
-
-
-def _known(value: Value, array: Any) -> HostArray:
-    return np.array(concrete(value, array))
 
 
 def _owned(array: Any) -> HostArray:
     return to_host(array).copy()
 
 
-class Runtime:
+class Runtime(Storage):
     """Runs one graph in its own dtypes, under a 64-bit scope that ends before the caller sees a result."""
 
     def __init__(self, graph: Graph, seed: int, device: Any, precision: str | None) -> None:
-        self.graph, self.seed = graph, seed
+        super().__init__(graph, device)
+        self.seed, self.precision = seed, precision
         self.draws = 0  # how many runs have drawn random numbers
-        self.device, self.precision = device, precision
         self.kernels: Hashable = None
         self.optimize: bool | str = True  # True, False or "exact"
         self.autocast: DType | None = None  # the dtype of products outside training
         self.derived = Store()
-        self.layout: Layout | None = None  # where the weights lie, if that is on a mesh
         self.executables = Executables()
-        # Held from reading the weights until their run is dispatched: a training step donates them.
-        self.lock = threading.RLock()
-        self.writes = 0  # counts changes to stored values, other than an updater's
         self._plans = BoundedCache()
         self._traceable = BoundedCache(1024)  # the plans and signatures that were found to need no driving
         self._driven: WeakSet[Plan] = WeakSet()  # the plans that were found to need it
         self._revision = graph.revision
-        self._placed_on = device
         self._last: _Last | None = None
 
     def output(self, outputs: tuple[Value, ...], fed: Mapping[Value, Any], training: bool = False) -> list[HostArray]:
         """The values of `outputs`, as NumPy arrays that belong to the caller."""
-        if (results := self._again(outputs, fed, training)) is not None:
-            return results
+        if (repeated := self._again(outputs, fed, training)) is not None:
+            return repeated
         plan, mode = self.plan(outputs, fed), self.mode(training)
         if plan.differentiates_unbounded:
             results = self.run(plan, self.inputs(plan, fed, mode), mode)
@@ -233,7 +224,7 @@ class Runtime:
                 raise FeedError(f"{value.name!r} is stored, and this call cannot feed it. Make it a placeholder.")
         for value, array in feeds.items():
             if type(array) is not np.ndarray:
-                feeds[value] = jax.tree.map(functools.partial(self._reachable, value), array)
+                feeds[value] = jax.tree.map(functools.partial(self.reachable, value), array)
         if plan.random:
             feeds[KEY] = self.next_key() if key is None else key
         if plan.measuring and not plan.measuring.differentiates_unbounded:
@@ -296,67 +287,8 @@ class Runtime:
         with jax.enable_x64(True), jax.default_device(self.device):
             yield
 
-    def weights(self, values: Sequence[Value]) -> list[jax.Array]:
-        """Stored values on the device, where each stays from its first use on. Call this with the lock."""
-        arrays = self.graph.arrays
-        found = [arrays[value] for value in values]
-        for position, array in enumerate(found):
-            if type(array) is np.ndarray:
-                value = values[position]
-                found[position] = arrays[value] = self.layout.place(array, value) if self.layout else self.place(array)
-        return found
-
-    def feeds(self, plan: Plan, feeds: Arrays) -> list[Any]:
-        """The feeds of a plan as its executable takes them."""
-        if self.layout is None:
-            return [feeds[value] for value in plan.feeds]
-        return [jax.tree.map(functools.partial(self.layout.feed, value), feeds[value]) for value in plan.feeds]
-
-    def arrange(self, layout: Layout | None) -> None:
-        """Have the weights lie on a mesh from their next use on, or with None on the graph's device."""
-        with self.lock:
-            if layout != self.layout:
-                arrays = self.graph.arrays
-                arrays.update({v: to_host(x).copy() for v, x in arrays.items() if isinstance(x, jax.Array)})
-                self.layout = layout
-                self.writes += 1
-
-    def place(self, arrays: Any) -> Any:
-        """A pytree of arrays on this graph's device."""
-        if self.layout is not None:
-            return jax.tree.map(self.layout.place, arrays)
-        self._placed_on = self._placed_on or default_device()
-        with jax.ensure_compile_time_eval(), jax.enable_x64(True):
-            return jax.device_put(arrays, self._placed_on)
-
-    def read(self, value: Value) -> HostArray:
-        """A copy of a stored value."""
-        with self.lock:
-            return to_host(self.graph.arrays[value]).copy()
-
-    def write(self, value: Value, data: Any) -> None:
-        """Replace a stored value. Only a constant that was compiled into a program makes that compile again."""
-        array = _known(value, prepare(value, value.type, data, "the new value"))
-        with self.lock:
-            self._store(value, array)
-
-    def _store(self, value: Value, array: Any) -> None:
-        self.graph.arrays[value] = array
-        self.writes += 1
-        if value.kind is VariableType.CONSTANT:
-            self.graph.inferred.clear()
-            plans = [each for plan in self._plans.entries.values() for each in (plan, *plan.stages)]
-            if any(value in plan.baked for plan in plans):
-                self.graph.edited()
-            value.inline = value.type.weak  # once edited, a scalar is passed like any other weight
-
-    def configure(self, device: Any, precision: str | None) -> None:
-        with self.lock:
-            if device != self.device:
-                self.graph.arrays = {value: np.array(array) for value, array in self.graph.arrays.items()}
-                self._placed_on = device
-            self.device, self.precision = device, precision
-            self.graph.edited()
+    def _is_compiled_in(self, value: Value) -> bool:
+        return any(value in each.baked for plan in self._plans.entries.values() for each in (plan, *plan.stages))
 
     def forget(self) -> None:
         """Drop every plan and executable."""
@@ -366,15 +298,3 @@ class Runtime:
         self.derived.notes.clear()
         self._last = None
         self._revision = self.graph.revision
-
-    def _reachable(self, value: Value, array: Any) -> Any:
-        """A JAX feed in a form that shares the executable of NumPy feeds where that is free."""
-        if not isinstance(array, jax.Array):
-            return array
-        if isinstance(array, jax.core.Tracer):
-            raise FeedError(
-                f"the feed for {value.name!r} is being traced by jit, grad or vmap, but this call returns NumPy "
-                "arrays. Use sd.as_function() inside JAX transformations."
-            )
-        on_cpu = all(device.platform == "cpu" for device in array.devices())
-        return np.asarray(array) if on_cpu else self.place(array)

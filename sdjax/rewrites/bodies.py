@@ -4,19 +4,17 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from jax.extend import core
-
 from sdjax.rewrites.primitives import CONVOLUTION, POOLS
 from sdjax.rewrites.target import Job
-from sdjax.rewrites.trace import Equation, Trace, flatten
+from sdjax.rewrites.trace import REMATERIALISED, Equation, Trace, as_closed, flatten
 
-_BODIES = {"scan": "jaxpr", "while": "body_jaxpr", "cond": "branches", "checkpoint": "jaxpr", "remat2": "jaxpr"}
+_BODIES = {"scan": "jaxpr", "while": "body_jaxpr", "cond": "branches", **dict.fromkeys(REMATERIALISED, "jaxpr")}
 _WORTH = (CONVOLUTION, *POOLS, *_BODIES)
 
 
 def in_bodies(trace: Trace, job: Job, optimise: Callable[[Trace, Job], Trace]) -> Trace:
     def body(jaxpr: Any) -> Any:
-        closed = jaxpr if isinstance(jaxpr, core.ClosedJaxpr) else core.ClosedJaxpr(jaxpr, [])
+        closed = as_closed(jaxpr)
         if closed.consts or not (inner := flatten(closed, job.final)).has(*_WORTH):
             return jaxpr
         if (inner := optimise(inner, job)).constants:  # which a body may not have

@@ -12,7 +12,8 @@ from sdjax.rewrites.operands import order_operands
 from sdjax.rewrites.panels import use_panels
 from sdjax.rewrites.pointwise import convolutions_as_products
 from sdjax.rewrites.pooling import open_max_pools, unroll_pools
-from sdjax.rewrites.recurrence import keep_less, sum_after_loops
+from sdjax.rewrites.recurrence import sum_after_loops
+from sdjax.rewrites.residuals import keep_less
 from sdjax.rewrites.siblings import merge_siblings
 from sdjax.rewrites.subexpressions import merge_subexpressions
 from sdjax.rewrites.target import Job

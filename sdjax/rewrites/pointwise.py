@@ -11,8 +11,8 @@ from sdjax.rewrites.primitives import CONVOLUTION, Convolution
 from sdjax.rewrites.target import Job
 from sdjax.rewrites.trace import Atom, Equation, Trace
 
-_MOST_TAPS = 9
-_FEW_WINDOWS = [64]
+# XLA's kernel is slow on a small image with large weights, where writing the windows out costs little.
+_MOST_TAPS, _FEW_WINDOWS, _FEWEST_WEIGHTS = 9, 64, 1 << 18
 
 
 def convolutions_as_products(trace: Trace, job: Job) -> Trace:
@@ -24,7 +24,7 @@ def _rule(edit: Editor, equation: Equation) -> Atom | None:
         return None
     x, w = equation.invars
     taps, cells = math.prod(conv.kernel), equation.outvars[0].aval.shape[:-1]
-    few = taps <= _MOST_TAPS and math.prod(cells) <= _FEW_WINDOWS[0]
+    few = taps <= _MOST_TAPS and math.prod(cells) <= _FEW_WINDOWS and w.aval.size >= _FEWEST_WEIGHTS
     if taps > 1 and not few:
         return None
     edit.note("convolution as a product")

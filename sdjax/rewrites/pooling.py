@@ -89,8 +89,8 @@ def _greatest_jvp(window: _Window, primals: tuple[Any], tangents: tuple[Any]) ->
     (x,), (tangent,) = primals, tangents
     best, *later = window.taps(x, -np.inf)
     winners = jnp.zeros(best.shape, np.int32)
-    real = window.taps(jnp.ones(x.shape, bool), False) if np.any(window.padding) else None
-    found = real and real[0]
+    real = window.taps(jnp.ones(x.shape, bool), False) if np.any(window.padding) else []
+    found: Any = real[0] if real else None
     for n, tap in enumerate(later, 1):
         wins = _beats(tap, best)
         if real:  # an image's own -inf beats the padding
@@ -107,4 +107,4 @@ def _greatest_jvp(window: _Window, primals: tuple[Any], tangents: tuple[Any]) ->
     return best, jnp.where(lax.expand_dims(winners, inner) == cells, tangent.reshape(tiled), 0).sum(inner)
 
 
-_UNROLLED = {"reduce_window_max": _greatest, "reduce_window_sum": _sum}
+_UNROLLED: dict[str, Any] = {"reduce_window_max": _greatest, "reduce_window_sum": _sum}

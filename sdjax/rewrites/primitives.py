@@ -8,21 +8,20 @@ from jax import lax
 from sdjax.rewrites.trace import Equation
 
 # Their operands are scalars, or have the result's rank and sizes that are its own or 1.
-ELEMENTWISE = frozenset(
-    """abs add add_any and atan2 ceil clamp convert_element_type copy cos div eq erf erfc exp exp2 expm1 floor ge gt
-    integer_pow is_finite le log log1p logistic lt max min mul ne neg not or pow reduce_precision rem round rsqrt
-    select_n sign sin sqrt square stop_gradient sub tanh xor""".split()
+ELEMENTWISE = (
+    *("add", "add_any", "sub", "mul", "div", "rem", "neg", "abs", "sign", "max", "min", "clamp", "select_n"),
+    *("pow", "integer_pow", "square", "sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log1p", "erf", "erfc"),
+    *("logistic", "tanh", "sin", "cos", "atan2", "floor", "ceil", "round", "is_finite", "eq", "ne", "lt", "le"),
+    *("gt", "ge", "and", "or", "xor", "not", "convert_element_type", "reduce_precision", "copy", "stop_gradient"),
 )
-REDUCTIONS = frozenset("reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum argmax argmin".split())
-POOLS = frozenset("reduce_window_max reduce_window_min reduce_window_sum".split())
+REDUCTIONS = ("reduce_sum", "reduce_prod", "reduce_max", "reduce_min", "reduce_and", "reduce_or", "argmax", "argmin")
+POOLS = ("reduce_window_max", "reduce_window_min", "reduce_window_sum")
 CONVOLUTION, PRODUCT = "conv_general_dilated", "dot_general"
 
 # The parameters that have an entry for each axis of operands and results alike.
-_WINDOW = ("window_dimensions", "window_strides", "padding")
 PER_AXIS = {
     **dict.fromkeys(ELEMENTWISE, ()),
-    **dict.fromkeys(POOLS, (*_WINDOW, "base_dilation", "window_dilation")),
-    "select_and_scatter_add": _WINDOW,
+    **dict.fromkeys(POOLS, ("window_dimensions", "window_strides", "padding", "base_dilation", "window_dilation")),
     "pad": ("padding_config",),
     "slice": ("start_indices", "limit_indices", "strides"),
 }
@@ -58,7 +57,10 @@ class Convolution(NamedTuple):
             return None
         return Convolution(
             atoms[1].aval.shape[:-2],
-            *(params[name] for name in ("window_strides", "padding", "lhs_dilation", "rhs_dilation")),
+            strides=params["window_strides"],
+            padding=params["padding"],
+            spacing=params["lhs_dilation"],
+            dilation=params["rhs_dilation"],
             groups=params["feature_group_count"],
             precision=params["precision"],
             sizes=atoms[2].aval.shape[1:-1],

@@ -1,19 +1,32 @@
-"""Faster gradients for recurrent layers, which are scans that multiply by weights at every step."""
+"""The gradient of a recurrent layer's weights as one product after its loop.
+
+Going back through a scan, JAX adds a small product to that gradient at every step, and so reads and writes all of it.
+Here the steps give their operands, and one product sums over the steps and the batch together.
+"""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import jax
 from jax import lax
 
 from sdjax.rewrites.dead_code import without_dead_code
 from sdjax.rewrites.editor import Editor, rewrite
 from sdjax.rewrites.primitives import PRODUCT, is_float32
 from sdjax.rewrites.target import Job
-from sdjax.rewrites.trace import Atom, Equation, Trace, Var, flatten, fresh, is_literal, scan_sizes, size_in_bytes
+from sdjax.rewrites.trace import (
+    Atom,
+    Equation,
+    Trace,
+    Var,
+    flatten,
+    fresh,
+    is_literal,
+    scan_options,
+    scan_sizes,
+    size_in_bytes,
+)
 
 _MOST_BYTES = 256 << 20  # that the steps may give for one sum
-_COSTLY = ("logistic", "tanh", "exp", "erf", "log", "log1p", "rsqrt")
 
 
 class _Sum(NamedTuple):
@@ -24,8 +37,6 @@ class _Sum(NamedTuple):
 
 
 def sum_after_loops(trace: Trace, job: Job) -> Trace:
-    """Going back through a scan, JAX adds a small product to the weights' gradient at every step, and so reads and
-    writes all of it. Here the steps give their operands, and one product sums over steps and batch together."""
     return rewrite(trace, job, _rule, "scan") if job.final else trace
 
 
@@ -57,7 +68,7 @@ def _sum(before: Var, after: Var, makers: dict[Var, Equation]) -> _Sum | None:
     (term,), order = (x for x in add.invars if x is not before), None
     maker = None if is_literal(term) or term.aval.shape != before.aval.shape else makers.get(term)
     if maker is not None and maker.primitive.name == "transpose":
-        maker, order = makers.get(maker.invars[0]), maker.params["permutation"]
+        order, maker = maker.params["permutation"], makers.get(maker.invars[0])
     if maker is None or maker.primitive.name != PRODUCT or not is_float32(maker):
         return None
     return _Sum(maker, order)
@@ -95,41 +106,13 @@ def _scan(body: Trace, sums: dict[int, _Sum], constants: Any, firsts: Any, rows:
         found = step(*constants, *carried.values(), *row)
         return found[: len(kept)], found[len(kept) :]
 
-    state, given = lax.scan(advance, [firsts[n] for n in kept], rows, **_options(params))
+    state, given = lax.scan(advance, [firsts[n] for n in kept], rows, **scan_options(params))
     stacked |= {atom: array for atom, array in zip((*results, *more), given, strict=True) if not is_literal(atom)}
     lasts = dict(zip(kept, state, strict=True))
     for n, (product, order) in sums.items():
         summed, batch = ([[axis + 1 for axis in axes] for axes in pair] for pair in product.params["dimension_numbers"])
         numbers = tuple((0, *axes) for axes in summed), tuple(map(tuple, batch))
-        total = lax.dot_general(*(stacked[var] for var in product.invars), numbers, product.params["precision"])
+        left, right = (stacked[var] for var in product.invars)
+        total = lax.dot_general(left, right, numbers, product.params["precision"])
         lasts[n] = firsts[n] + (total if order is None else lax.transpose(total, order))
     return [*(lasts[n] for n in range(len(firsts))), *given[: len(results)]]
-
-
-def _options(params: Any) -> dict[str, Any]:
-    return {name: params[name] for name in ("length", "reverse", "unroll")}
-
-
-def keep_less(trace: Trace, job: Job) -> Trace:
-    def rule(edit: Editor, equation: Equation) -> list[Atom] | None:
-        params, (constants, carried) = equation.params, scan_sizes(equation)
-        body = flatten(params["jaxpr"], final=False)
-        if not body.has(PRODUCT):
-            return None
-
-        def loop(*operands: Any) -> list[Any]:
-            def advance(state: Any, row: Any) -> Any:
-                found = body(*operands[:constants], *state, *row)
-                return found[:carried], found[carried:]
-
-            advance = jax.checkpoint(
-                advance, prevent_cse=False, policy=lambda p, *a, **k: p.name in (*_COSTLY, PRODUCT)
-            )
-            state, given = lax.scan(
-                advance, list(operands[constants:][:carried]), operands[constants + carried :], **_options(params)
-            )
-            return [*state, *given]
-
-        return edit.emit(loop, *equation.invars)
-
-    return trace if job.final else rewrite(trace, job, rule, "scan")

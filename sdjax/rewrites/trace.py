@@ -15,7 +15,9 @@ Var: TypeAlias = Any
 Atom: TypeAlias = Any  # a variable, or a literal scalar
 Equation: TypeAlias = Any
 
+_Closed: Any = getattr(core, "ClosedJaxpr")  # noqa: B009 (JAX 0.12 has it only at run time)
 _WITH_OWN_GRADIENTS = ("custom_jvp_call", "custom_vjp_call")
+REMATERIALISED = ("checkpoint", "remat2")
 _UNNAMED = core.DebugInfo("sdjax", "the optimised program", None, None)
 
 
@@ -37,10 +39,14 @@ class Trace:
         jaxpr = core.Jaxpr(
             list(self.constants), list(self.inputs), list(self.outputs), list(self.equations), debug_info=_UNNAMED
         )
-        return core.ClosedJaxpr(jaxpr, list(self.constants.values()))
+        return _Closed(jaxpr, list(self.constants.values()))
 
     def __call__(self, *arrays: Any) -> list[Any]:
         return core.jaxpr_as_fun(self.closed())(*arrays)
+
+
+def as_closed(jaxpr: Any) -> Any:
+    return jaxpr if isinstance(jaxpr, _Closed) else _Closed(jaxpr, [])
 
 
 def is_literal(atom: Atom) -> bool:
@@ -125,10 +131,8 @@ def _called(equation: Equation, final: bool) -> Any:
     if name == "jit":
         shardings = (*params["in_shardings"], *params["out_shardings"])
         return None if any(isinstance(each, jax.sharding.Sharding) for each in shardings) else params["jaxpr"]
-    if final and name in ("checkpoint", "remat2") and not params["prevent_cse"]:
-        return (
-            params["jaxpr"] if isinstance(params["jaxpr"], core.ClosedJaxpr) else core.ClosedJaxpr(params["jaxpr"], [])
-        )
+    if final and name in REMATERIALISED and not params["prevent_cse"]:
+        return as_closed(params["jaxpr"])
     return params["call_jaxpr"] if final and name in _WITH_OWN_GRADIENTS else None
 
 
@@ -139,3 +143,7 @@ def scan_sizes(equation: Equation) -> tuple[int, int]:
         return params["num_consts"], params["num_carry"]
     constants, carried, _ = params["ft_in"].unpack()
     return len(constants), len(carried)
+
+
+def scan_options(params: Any) -> dict[str, Any]:
+    return {name: params[name] for name in ("length", "reverse", "unroll")}

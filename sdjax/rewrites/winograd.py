@@ -16,7 +16,6 @@ from sdjax.rewrites.trace import Atom, Equation, Trace
 _FEWEST_CHANNELS = 32
 _FEWEST_TILES = {4: 32, 2: 32}  # with fewer, reading the larger weights costs more than the products save
 _POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -2)}  # where the polynomials are evaluated, besides infinity
-FORM = ["b", "d"]
 
 
 class _Transforms(NamedTuple):
@@ -57,31 +56,24 @@ def _rule(edit: Editor, equation: Equation) -> Atom | None:
 
 
 def _convolve(x: Any, w: Any, conv: Convolution, tile: int) -> Any:
-    image, kernel, result = _transforms(tile)
-    span, (down, across) = tile + 2, (-(-size // tile) for size in conv.sizes)
-    margins = [
-        (before, n * tile + 2 - size - before)
-        for (before, _), n, size in zip(conv.padding, (down, across), x.shape[1:3], strict=True)
-    ]
-    x = lax.optimization_barrier(conv._replace(padding=tuple(margins)).padded(x))
-    for axis, count in ((1, down), (2, across)):
-        at = 2 * axis - 1
-        x = lax.optimization_barrier(
-            _mixed(image, [lax.slice_in_dim(x, n, n + (count - 1) * tile + 1, tile, at) for n in range(span)], axis - 1)
-        )
+    (image, kernel, result), span = _transforms(tile), tile + 2
+    down, across = counts = [-(-size // tile) for size in conv.sizes]
+    sides = zip(conv.padding, counts, x.shape[1:3], strict=True)
+    whole_tiles = tuple((before, count * tile + 2 - size - before) for (before, _), count, size in sides)
+    x = conv._replace(padding=whole_tiles).padded(x)
+    for new, (axis, count) in enumerate(((1, down), (3, across))):
+        x = lax.optimization_barrier(x)  # or XLA computes it again for each slice
+        x = _mixed(image, [lax.slice_in_dim(x, n, n + (count - 1) * tile + 1, tile, axis) for n in range(span)], new)
     weights = _both_ways(kernel, w).reshape(span**2, *w.shape[2:])
     y = jnp.matmul(x.reshape(span**2, -1, x.shape[-1]), weights, precision=conv.precision)
-    if FORM[1] == "d":
-        y = _both_ways(result, y).reshape(tile, tile, -1, down, across, w.shape[-1]).transpose(2, 3, 0, 4, 1, 5)
-    else:
-        y = y.reshape(span, span, -1, down, across, w.shape[-1])
-        y = _mixed(result, list(lax.optimization_barrier(_mixed(result, list(y), 3))), 4)
+    y = _both_ways(result, y).reshape(tile, tile, -1, down, across, w.shape[-1]).transpose(2, 3, 0, 4, 1, 5)
     return y.reshape(-1, down * tile, across * tile, w.shape[-1])[:, : conv.sizes[0], : conv.sizes[1]]
 
 
 def _mixed(matrix: Any, parts: Sequence[Any], axis: int) -> Any:
     """The matrix times the parts, along a new axis. As sums of broadcasts, this is one loop."""
-    columns = np.expand_dims(matrix.T.astype(np.float32), [1 + n for n in range(parts[0].ndim + 1) if n != axis])
+    others = tuple(1 + n for n in range(parts[0].ndim + 1) if n != axis)
+    columns = np.expand_dims(matrix.T.astype(np.float32), others)
     terms = [lax.mul(column, lax.expand_dims(part, [axis])) for column, part in zip(columns, parts, strict=True)]
     return functools.reduce(lax.add, terms)
 

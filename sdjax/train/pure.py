@@ -20,7 +20,8 @@ from sdjax.train.config import TrainingConfig
 from sdjax.train.recipe import Clock, Optimizer, applied
 from sdjax.train.state import resumed
 from sdjax.train.step import sums
-from sdjax.train.trainer import Trainer, mode_options
+from sdjax.train.stepping import mode_options
+from sdjax.train.trainer import Trainer
 
 
 class TrainState(NamedTuple):

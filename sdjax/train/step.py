@@ -12,6 +12,7 @@ import numpy as np
 from sdjax.ir.graph import Value
 from sdjax.lowering.checks import Check, float_dtype
 from sdjax.lowering.derived import Store
+from sdjax.lowering.gradients import nudges_for
 from sdjax.lowering.optimising import Weights, jitted
 from sdjax.lowering.plan import Plan
 from sdjax.rewrites.target import Target
@@ -144,10 +145,7 @@ def differentiating(plan: Plan, losses: int, wrt: Sequence[Value], forward: Call
             values = sums(plan.outputs[:losses], results)
             return values.sum(), (values, results[losses:], effects)
 
-        known = dict(zip(plan.weights, weights, strict=True))
-        if not all(value in known for value in wrt):
-            known |= zip(plan.outputs, jax.eval_shape(forward, weights, feeds)[0], strict=True)
-        zeros = [jnp.zeros(known[value].shape, float_dtype(value, known[value])) for value in wrt]
+        zeros = nudges_for(wrt, plan, forward, weights, feeds)
         grads, (values, others, effects) = jax.grad(nudged, has_aux=True)(zeros)
         return (values, others, grads, effects.updates), effects._replace(updates=[])
 

@@ -24,7 +24,10 @@ def find(view: View, node: Node) -> Match | None:
         product = view.maker(scores, "mmul")
         if mixing and product and not (product.attrs.get("transpose_x") or product.attrs.get("transpose_z")):
             compute = functools.partial(
-                _attend, scale=scale, turned=product.attrs.get("transpose_y"), guarded=weights is not node.outputs[0]
+                _attend,
+                scale=scale,
+                turned=bool(product.attrs.get("transpose_y")),
+                guarded=weights is not node.outputs[0],
             )
             return view.match("attention", _OP, mixing.outputs[0], (*product.inputs, mixing.inputs[1], *mask), compute)
     return None

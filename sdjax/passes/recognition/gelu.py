@@ -24,4 +24,6 @@ def find(view: View, node: Node) -> Match | None:
     wanted = {term(x, gate): 0.5, term(x): 0.5}
     result = next((each for each in view.after(gate, 3) if agree(view.expand(each, [x, gate]), wanted)), None)
     form = "tanh" if node.op == "tanh" else "none"
-    return result and view.match("GELU", "gelu", result, (x,), lambda gelu, x: gelu(x, approximate=form))
+    if result is None:
+        return None
+    return view.match("GELU", "gelu", result, (x,), lambda gelu, x: gelu(x, approximate=form))

@@ -1,0 +1,121 @@
+"""What every kind of step starts from: the updater's state, the weights, and a batch as the inputs of a plan."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from sdjax.ir.dtypes import BFLOAT16
+from sdjax.ir.graph import Value
+from sdjax.lowering.effects import Effects
+from sdjax.lowering.frame import Mode
+from sdjax.lowering.keys import key_data
+from sdjax.lowering.plan import Plan
+from sdjax.lowering.runtime import Inputs, Runtime, program
+from sdjax.train.config import TrainingConfig
+from sdjax.train.interrupts import InterruptGuard
+from sdjax.train.progress import Progress
+from sdjax.train.recipe import Clock, Optimizer, Recipe
+from sdjax.train.state import Snapshot, UpdaterState
+from sdjax.train.step import frozen_weights, summing, sums
+from sdjax.train.watching import Watch, watched_output
+
+Batch = Mapping[str, Any]
+Losses = tuple[Value, ...]
+
+
+class Stepping(ABC):
+    """A base of `Trainer`."""
+
+    def __init__(self, runtime: Runtime, resolve: Callable[[Batch], dict[Value, Any]]) -> None:
+        self.runtime, self._resolve = runtime, resolve
+        self.guard = InterruptGuard()
+        self.state: UpdaterState | Snapshot | None = None
+        self.progress: Progress | None = None  # of an epoch that is under way or was broken off
+        self.check_finite = False
+        self._checked: Plan | None = None  # what the state is known to suit
+        self._ready: Any = None  # what the fused step has looked up, which any other change to the state outdates
+
+    @abstractmethod
+    def judge(self, config: TrainingConfig, *, quietly: bool = False) -> None:
+        """Wait for the last step, and raise if it was not finite."""
+
+    @property
+    def score_names(self) -> tuple[str, ...]:
+        """What the last step reported after its losses."""
+        assert isinstance(self.state, UpdaterState)
+        return self.state.optimizer.score_names
+
+    def snapshot(self) -> Snapshot | None:
+        return self.state.snapshot() if isinstance(self.state, UpdaterState) else self.state
+
+    def set_state(self, state: Snapshot | None) -> None:
+        self.state, self._ready = state, None
+
+    def regularization_score(self, config: TrainingConfig, losses: Losses) -> float:
+        optimizer = Optimizer(config._recipe, self.runtime.graph, self.runtime.plan(losses))
+        params = dict(zip(optimizer.names, self.runtime.weights(optimizer.variables), strict=True))
+        return float(
+            optimizer.reported(jax.numpy.zeros(0), params, Clock(config.iteration_count, config.epoch_count)).sum()
+        )
+
+    def measure(self, losses: Losses, batch: Batch, watch: Watch | None) -> Any:
+        """The losses on one batch, with no update."""
+        runtime, fed = self.runtime, self._resolve(batch)
+        if watch is not None:
+            return sums(losses, watched_output(runtime, losses, fed, watch, commit=False), np)
+        plan, mode = runtime.plan(losses, fed), runtime.mode()
+        inputs = runtime.inputs(plan, fed, mode)
+        mode = runtime.counted(plan, inputs, mode)
+        inputs.feeds.update({value: own_copy(feed) for value, feed in inputs.feeds.items()})
+        return runtime.execute(
+            plan, inputs, ("losses", mode), lambda: summing(plan, program(plan, inputs.fixed, mode)), commit=False
+        )
+
+    def _inputs(self, plan: Plan, config: TrainingConfig, fed: Mapping[Value, Any]) -> tuple[Inputs, Mode]:
+        runtime = self.runtime
+        mode = runtime.mode(training=True, **mode_options(config._recipe))
+        inputs = runtime.inputs(plan, fed, mode, key_data(runtime.seed, "training", config.iteration_count))
+        inputs.feeds.update({value: own_copy(feed) for value, feed in inputs.feeds.items()})
+        mode = runtime.counted(plan, inputs, mode._replace(reverse=True))
+        return inputs, mode._replace(remat=config.remat)
+
+    def _weights(self, plan: Plan, state: UpdaterState) -> tuple[list[Any], list[Any]]:
+        return self.runtime.weights(state.optimizer.variables), self.runtime.weights(frozen_weights(plan, state))
+
+    def _commit(self, effects: Effects) -> None:
+        runtime = self.runtime
+        runtime.commit(effects, {})
+        if runtime.layout is not None:
+            runtime.graph.arrays |= {
+                each.value: runtime.layout.place(each.array, each.value) for each in effects.updates
+            }
+
+    def _state_for(self, plan: Plan, recipe: Recipe) -> UpdaterState:
+        """The updater's state, made again if the config, the graph or the devices have changed since the last step."""
+        runtime, state = self.runtime, self.state
+        if isinstance(state, UpdaterState) and (self._checked, state.optimizer.recipe, state.layout) == (
+            plan,
+            recipe,
+            runtime.layout,
+        ):
+            return state
+        with runtime.scope(plan):
+            state = UpdaterState.start(runtime, Optimizer(recipe, runtime.graph, plan), self.snapshot())
+        self.state, self._checked, self._ready = state, plan, None
+        return state
+
+
+def mode_options(recipe: Recipe) -> dict[str, Any]:
+    return {"autocast": BFLOAT16 if recipe.mixed_precision else None}
+
+
+def clock_of(config: TrainingConfig) -> Any:
+    return np.array((config.iteration_count, config.epoch_count), np.int32)
+
+
+def own_copy(feed: Any) -> Any:
+    """A copy: a step is still running when the data source refills the buffer that it fed."""
+    return feed.copy() if type(feed) is np.ndarray else feed

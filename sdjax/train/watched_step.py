@@ -1,0 +1,97 @@
+"""The step that listeners see the arrays of."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from sdjax.ir.graph import Value
+from sdjax.lowering.compiling import Jitted
+from sdjax.lowering.effects import Effects, Update
+from sdjax.lowering.frame import Mode
+from sdjax.lowering.plan import Plan
+from sdjax.lowering.runtime import Inputs, program
+from sdjax.lowering.sharding import to_host
+from sdjax.lowering.stepwise import Stepwise
+from sdjax.train.config import TrainingConfig
+from sdjax.train.health import Replay, is_finite
+from sdjax.train.step import Stepper, differentiating, sums
+from sdjax.train.stepping import Batch, Losses, Stepping, clock_of
+from sdjax.train.watching import Watch
+
+
+class WatchedStepping(Stepping):
+    """A base of `Trainer`."""
+
+    def watched_step(self, config: TrainingConfig, losses: Losses, batch: Batch, watch: Watch) -> jax.Array:
+        """A step in parts, between which listeners get its arrays. Nothing changes until all have had them."""
+        runtime = self.runtime
+        with runtime.lock:
+            self.judge(config)
+            fed = self._resolve(batch)
+            state = self._state_for(runtime.plan(losses, fed), config._recipe)
+            variables = state.optimizer.variables
+            plan = runtime.plan((*losses, *watch.activations, *watch.gradients), fed)
+            inputs, mode = self._inputs(plan, config, fed)
+            values, grads, assigned = self._watched_gradients(plan, inputs, mode, losses, variables, watch)
+            with runtime.scope(plan):
+                healthy = not self.check_finite or is_finite((values, grads))
+            if not healthy:
+                raise Replay(plan, inputs, mode, losses, variables).error(runtime, config.iteration_count)
+            stepper = Stepper(plan, len(losses), program(plan, inputs.fixed, mode), state)
+
+            def run(part: Callable[..., Any], like: Sequence[Any], donate: tuple[int, ...], *arguments: Any) -> Any:
+                purpose = (part.__name__, state.optimizer.recipe, state.layout, mode, len(losses))
+                with runtime.scope(plan):
+                    jitted = runtime.executables.find(
+                        plan, purpose, *inputs, lambda: Jitted(part, **stepper.placing(like, donate))
+                    )
+                    return jitted(*arguments)
+
+            weights, frozen = self._weights(plan, state)
+            by_name = dict(zip(state.optimizer.names, grads, strict=True))
+            arguments = (
+                weights,
+                state.buffers,
+                frozen,
+                runtime.feeds(plan, inputs.feeds),
+                clock_of(config),
+                values,
+                by_name,
+            )
+            if watch.wants_updates:
+                updates, buffers, values, due = run(stepper.propose, (None, state.buffers, None, None), (), *arguments)
+                for name, value in zip(by_name, variables, strict=True) if due else ():
+                    updates[name] = watch.give_update(value, updates[name])
+                weights = runtime.weights(variables)  # a listener may have set some
+            self._ready = None
+            with self.guard:
+                if watch.wants_updates:
+                    (weights,), state.buffers = run(stepper.apply, (weights,), (0,), weights, updates), buffers
+                else:
+                    weights, state.buffers, values = run(stepper.finish, (*arguments[:2], None), (0, 1), *arguments)
+                runtime.graph.arrays.update(zip(variables, weights, strict=True))
+                self._commit(Effects([], assigned))
+                config.iteration_count += 1
+        return values
+
+    def _watched_gradients(
+        self, plan: Plan, inputs: Inputs, mode: Mode, losses: Losses, variables: list[Value], watch: Watch
+    ) -> tuple[Any, list[Any], list[Update]]:
+        """The losses, the variables' gradients, and what the run assigns."""
+        count, wrt = len(losses), tuple(dict.fromkeys((*variables, *watch.gradients)))
+        if watch.op_by_op:
+            ops = Stepwise(self.runtime, plan, inputs, watch.observe, wrt)
+            results, effects = ops.forward(mode)
+            values, assigned = sums(losses, list(map(to_host, results[:count])), np), effects.updates
+            watch.give_activations(results[count:])
+            grads = ops.backward(dict.fromkeys(losses))
+        else:
+            backward = differentiating(plan, count, wrt, program(plan, inputs.fixed, mode))
+            purpose = ("backward", mode, count, wrt)
+            values, others, found, assigned = self.runtime.execute(plan, inputs, purpose, lambda: backward)
+            watch.give_activations(others)
+            grads = dict(zip(wrt, found, strict=True))
+        watch.give_gradients(grads, variables)
+        return values, [grads[value] for value in variables], assigned
