@@ -1,7 +1,4 @@
-"""Products that sum over the rows of both operands, as every gradient for a matrix of weights does.
-
-XLA first copies one operand into its transpose, and JAX's order of operands makes that the larger as often as not.
-"""
+"""Products in the form that has XLA copy the least."""
 
 import math
 from typing import Any
@@ -11,42 +8,51 @@ from jax import lax
 from sdjax.rewrites.editor import Editor, rewrite
 from sdjax.rewrites.primitives import PRODUCT, is_float32
 from sdjax.rewrites.target import Job
-from sdjax.rewrites.trace import Atom, Equation, Trace
+from sdjax.rewrites.trace import Atom, Equation, Trace, Var, variables
 
 _FEWEST_ELEMENTS = 1 << 14
 
 
 def order_operands(trace: Trace, job: Job) -> Trace:
-    if not job.final:
+    if not trace.has(PRODUCT):
         return trace
-    turned = {
-        each.invars[0]
-        for each in trace.equations
-        if each.primitive.name == "transpose" and each.invars[0].aval.ndim == 2
-    }
+    transposed = set(variables(each.invars[0] for each in trace.equations if each.primitive.name == "transpose"))
 
     def rule(edit: Editor, equation: Equation) -> Atom | None:
-        if equation.primitive.name == "transpose":
-            return (
-                edit.transposed(equation.invars[0], equation.params["permutation"])
-                if edit.maker(equation.invars[0], "transpose")
-                else None
-            )
-        (a, b), (summed, (batch, _)) = equation.invars, equation.params["dimension_numbers"]
-        leading = [tuple(range(atom.aval.ndim - 1)) for atom in (a, b)]
-        if batch or not summed[0] or list(map(tuple, summed)) != leading or not is_float32(equation):
+        if equation.primitive.name == "transpose":  # it may cancel one that `_over_rows` has made
+            x = equation.invars[0]
+            return edit.transposed(x, equation.params["permutation"]) if edit.maker(x, "transpose") else None
+        if not is_float32(equation) or max(atom.aval.size for atom in equation.invars) < _FEWEST_ELEMENTS:
             return None
-        if max(a.aval.size, b.aval.size) < _FEWEST_ELEMENTS:
-            return None
-        edit.note("operands of a gradient ordered")
-        result, precision = equation.outvars[0], equation.params["precision"]
-        # What each order has to transpose: its left operand, and perhaps its result.
-        wanted_turned = result in turned
-        if a.aval.size + result.aval.size * wanted_turned <= b.aval.size + result.aval.size * (not wanted_turned):
-            return edit.emit(_product, a, b, precision=precision)
-        return edit.transposed(edit.emit(_product, b, a, precision=precision and precision[::-1]), (1, 0))
+        return _of_a_vector(edit, equation) or (_over_rows(edit, equation, transposed) if job.final else None)
 
-    return rewrite(trace, job, rule, PRODUCT, "transpose") if trace.has(PRODUCT) else trace
+    return rewrite(trace, job, rule, PRODUCT, "transpose")
+
+
+def _of_a_vector(edit: Editor, equation: Equation) -> Atom | None:
+    """One row times a transpose, as in a decoder's last layer, can read the matrix as it lies."""
+    (x, w), ((left, right), batch) = equation.invars, equation.params["dimension_numbers"]
+    transpose = edit.maker(w, "transpose")
+    if transpose is None or transpose.params["permutation"] != (1, 0) or batch[0] or tuple(right) != (0,):
+        return None
+    if x.aval.size != w.aval.shape[0]:
+        return None
+    edit.note("transpose read in place")
+    sizes, numbers = equation.outvars[0].aval.shape, ((left, (1,)), batch)
+    return edit.again(equation, [x, transpose.invars[0]], sizes, dimension_numbers=numbers)
+
+
+def _over_rows(edit: Editor, equation: Equation, transposed: set[Var]) -> Atom | None:
+    """The gradient of a matrix sums over the rows of both operands. XLA first copies one of them into its
+    transpose, and JAX's order makes that the larger as often as not."""
+    (a, b), (result,), (summed, batch) = equation.invars, equation.outvars, equation.params["dimension_numbers"]
+    if batch[0] or not summed[0] or list(map(tuple, summed)) != [tuple(range(x.aval.ndim - 1)) for x in (a, b)]:
+        return None
+    edit.note("operands of a gradient ordered")
+    precision, turning = equation.params["precision"], result.aval.size * (1 if result in transposed else -1)
+    if a.aval.size + turning <= b.aval.size:
+        return edit.emit(_product, a, b, precision=precision)
+    return edit.transposed(edit.emit(_product, b, a, precision=precision), (1, 0))
 
 
 def _product(a: Any, b: Any, precision: Any) -> Any:

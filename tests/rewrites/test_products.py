@@ -104,3 +104,11 @@ def test_a_loop_of_the_users_that_sums_products(read):
     sums = start + np.cumsum(rows @ rows, 0)
     assert_near(found[total], sums[-1])
     assert_near(found[each], sums if read else rows)
+
+
+def test_one_row_times_a_transpose_needs_no_copy_of_it():
+    rng, sd = np.random.default_rng(0), sdjax.SameDiff()
+    x, w = normal(rng, 1, 1, 100), normal(rng, 300, 100)
+    y = sd.placeholder("x", x.shape) @ sd.var("w", w).permute(1, 0)
+    assert list(rewrites(sd, {"x": x})) == ["transpose read in place"]
+    assert_near(y.eval({"x": x}), x @ w.T)
