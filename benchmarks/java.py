@@ -44,7 +44,8 @@ def compare(table, java, network):
 def main():
     if not (shutil.which("java") and shutil.which("mvn")):
         raise Skip("it needs java and mvn")
-    # Java has its own defaults, and all the cores.
-    with Java(options=("-Xmx2g",), threads=None, patience=600) as java, Table("The same file", "sdjax", PEER) as table:
-        for name in ("mlp-large", "lenet"):
-            compare(table, java, NETWORKS[name])
+    with Java(options=("-Xmx2g",), threads=None, patience=600) as java:  # with its own defaults, and all the cores
+        java["org.nd4j.linalg.factory.Nd4j"].dataType()  # what it prints as it starts then comes before the table
+        with Table("The same file", "sdjax", PEER) as table:
+            for name in ("mlp-large", "lenet"):
+                compare(table, java, NETWORKS[name])
