@@ -18,13 +18,13 @@ import optax
 
 import sdjax
 from benchmarks.networks import NETWORKS as CASES
-from benchmarks.tables import Table, ratios, spread
+from benchmarks.tables import Table
 from benchmarks.timing import Skip, race, require
 
-GUARDED, GUARD_COST = "check_finite", "`check_finite` on over off"
+UNGUARDED = "`check_finite=False`"
 
 
-def by_sdjax(network, check_finite=False, **options):
+def by_sdjax(network, check_finite=None, **options):
     sd = network.build(**options)
 
     def train(batches):
@@ -90,8 +90,13 @@ def by_torch(network, compiled=False):
     return train
 
 
-PEERS = {"Hand-written JAX": by_hand, "PyTorch": by_torch, "torch.compile": functools.partial(by_torch, compiled=True)}
-TRAINERS = {"sdjax": by_sdjax, GUARDED: functools.partial(by_sdjax, check_finite=True), **PEERS}
+PEERS = {
+    "Hand-written JAX": by_hand,
+    "PyTorch": by_torch,
+    "torch.compile": functools.partial(by_torch, compiled=True),
+    UNGUARDED: functools.partial(by_sdjax, check_finite=False),
+}
+TRAINERS = {"sdjax": by_sdjax, **PEERS}
 
 
 def check(trainers, batch):
@@ -109,12 +114,11 @@ def compare(table, network):
     batches = network.batches()
     check(trainers, batches[0])
     times = race({name: functools.partial(train, batches) for name, train in trainers.items()}, per=len(batches))
-    guard = {GUARD_COST: spread(ratios(times[GUARDED], times["sdjax"]))} if GUARDED in times else {}
-    table.race_row(network.label, times, guard)
+    table.race_row(network.label, times)
 
 
 def main(names=CASES):
-    with Table("Adam step in `fit`", "sdjax", *PEERS, GUARD_COST) as table:
+    with Table("Adam step in `fit`", "sdjax", *PEERS) as table:
         for name in names:
             with table.attempt(name):
                 compare(table, CASES[name])

@@ -46,7 +46,7 @@ class Training(Running):
         drop_last: bool = False,
         prefetch: int | None = None,
         resume: bool | None = None,
-        check_finite: bool = False,
+        check_finite: bool | None = None,
         mesh: Any = None,
         sharding: Mapping[Any, Any] | None = None,
         batch_axis: Any = None,
@@ -68,7 +68,8 @@ class Training(Running):
             resume: Whether to skip the batches that a broken-off epoch had done, provided that `data` begins with the
                 batch that it began with. By default, only in a graph that was loaded in that state.
             check_finite: Raise `NonFiniteError`, naming the first op at fault, in place of an update from a loss or a
-                gradient that is not finite. Each step then takes longer.
+                gradient that is not finite. By default, unless the updater deals with that gradient itself, as
+                `optax.apply_if_finite` does. True raises even then, and False makes no check.
             mesh, sharding, batch_axis: As for `output`.
             local_batches: On a mesh of several processes, each gives its own part of a batch, and not the whole.
         """
@@ -85,7 +86,7 @@ class Training(Running):
         self._fed(dict.fromkeys(filter(None, (name for role in Roles._fields for name in getattr(config, role)))))
         depth = None if prefetch is None else count(prefetch, "prefetch", least=0)
         fit = Fit(self._model, self._trainer, self._config, self._losses(), self._name_of, self._usable, depth, resume)
-        self._trainer.check_finite = flag(check_finite, "check_finite")
+        self._trainer.check_finite = None if check_finite is None else flag(check_finite, "check_finite")
         with self._on_mesh(mesh, sharding, batch_axis, local_batches):
             return fit.run(source, epochs, validation, frequency, [self._own_listeners(), read_listeners(listeners)])
 

@@ -88,6 +88,11 @@ class Tally:
         if len(self._unread) == _UNREAD:
             self._read(_UNREAD // 2)
 
+    def correct(self, latest: Sequence[Any]) -> None:
+        """Replace the losses of the last few batches, which have not been read."""
+        for position, values in enumerate(latest, -len(latest)):
+            self._unread[position] = self._unread[position][0], values
+
     def sums(self) -> dict[str, float]:
         self._read(len(self._unread))
         return dict(self._sums)

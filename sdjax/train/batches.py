@@ -51,6 +51,7 @@ def read_batch(batch: Any, roles: Any, name_of: Callable[[Any], str], *, trainin
     """A batch by placeholder name. In training, a label mask that would be ignored is an error."""
     if type(batch) is tuple and len(batch) == 2 and len(roles.features) == len(roles.labels) == 1:
         features, labels = batch
+        features = features[0] if type(features) is tuple and len(features) == 1 else features
         if type(features) is type(labels) is np.ndarray:  # the usual batch, which need not pay for the rest
             named = Batch({roles.features[0]: features, roles.labels[0]: labels})
             named.labels = (labels,)

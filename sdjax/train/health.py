@@ -1,7 +1,7 @@
 """Stopping `fit` when a loss or a gradient is no longer finite, without making each step wait for the device.
 
-A step that finds one changes nothing, and says so in a flag. The next step reads that on the device and changes
-nothing either. The host reads it while that next step runs.
+A step that finds one changes nothing, and says so in a flag. Each later step reads that on the device and changes
+nothing either. The host reads it while they run, and then takes them again in parts.
 """
 
 from collections.abc import Sequence
@@ -24,6 +24,15 @@ from sdjax.train.hyperparameters import working_dtype
 def is_finite(arrays: Any) -> jax.Array:
     """A sum is not finite if one of its terms is not, and XLA adds faster than it tests each."""
     return jnp.stack([jnp.isfinite(x.sum(dtype=working_dtype(x.dtype))) for x in jax.tree.leaves(arrays)]).all()
+
+
+def does_no_harm(before: Sequence[Any], updates: Any, buffers: Sequence[Any]) -> bool:
+    """Whether an updater has dealt with a bad gradient. Its state may have had infinities, as a best loss starts."""
+
+    def faults(arrays: Sequence[Any]) -> int:
+        return sum(int((~jnp.isfinite(x)).sum()) for x in arrays if jnp.issubdtype(x.dtype, jnp.inexact))
+
+    return bool(is_finite(updates)) and faults(buffers) <= faults(before)
 
 
 class Replay(NamedTuple):

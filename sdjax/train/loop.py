@@ -16,6 +16,7 @@ from sdjax.listeners.history import History
 from sdjax.listeners.processes import first_process_says
 from sdjax.listeners.protocol import At, Model, Operation
 from sdjax.listeners.records import Loss, Tally, curve_of
+from sdjax.listeners.score import ScoreListener
 from sdjax.lowering.feeds import prepare
 from sdjax.lowering.options import default_device
 from sdjax.train.audience import Audience
@@ -128,6 +129,10 @@ class Fit:
         training = operation is Operation.TRAINING
         before, after = audience.hooks("iteration_start"), audience.hooks("iteration_done")
         heard, own = bool(before or after or audience.watchers), tuple(loss.name for loss in losses)
+        hearers: list[Any] = [getattr(hook, "__self__", None) for hook in (*before, *after)]
+        patient = training and all(type(each) is ScoreListener for each in hearers)
+        if patient and len(after) == 1 and not audience.watchers:
+            after = [hearers[0]._alone]
         depth, watch, asked = self._depth(), None, time.perf_counter()
         pairs = ahead(batches, self._sent, depth) if depth else ((batch, batch) for batch in batches)
         for batch, feeds in pairs:
@@ -143,9 +148,10 @@ class Fit:
             if not training:
                 names, values = own, trainer.measure(losses, feeds, watch)
             else:
-                values = (
-                    trainer.watched_step(config, losses, feeds, watch) if watch else trainer.step(config, losses, feeds)
-                )
+                if watch:
+                    values = trainer.watched_step(config, losses, feeds, watch)
+                else:
+                    values = trainer.step(config, losses, feeds, patient)
                 names = own + trainer.score_names if config.regularization else own
             tally.add(names, values)
             for hook in after:

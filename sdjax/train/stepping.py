@@ -34,13 +34,14 @@ class Stepping(ABC):
         self.guard = InterruptGuard()
         self.state: UpdaterState | Snapshot | None = None
         self.progress: Progress | None = None  # of an epoch that is under way or was broken off
-        self.check_finite = False
+        self.check_finite: bool | None = None  # as `fit` takes it
         self._checked: Plan | None = None  # what the state is known to suit
         self._ready: Any = None  # what the fused step has looked up, which any other change to the state outdates
 
     @abstractmethod
     def judge(self, config: TrainingConfig, *, quietly: bool = False) -> None:
-        """Wait for the last step, and raise if it was not finite."""
+        """Wait for the last step. From the first that was not finite on, take back their count, and unless `quietly`
+        take them again in parts, which either raises or lets the updater deal with it."""
 
     @property
     def score_names(self) -> tuple[str, ...]:

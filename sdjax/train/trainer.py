@@ -6,22 +6,23 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from sdjax.ir.errors import NonFiniteError
 from sdjax.ir.graph import Value, VariableType
 from sdjax.lowering.checks import verify
 from sdjax.lowering.feeds import prepare
 from sdjax.lowering.keys import key_data
-from sdjax.lowering.plan import KEY, Plan
+from sdjax.lowering.plan import KEY, TAPE, Plan
 from sdjax.lowering.runtime import Runtime, program
 from sdjax.ops.context import offender
 from sdjax.train.config import TrainingConfig
-from sdjax.train.health import Replay
 from sdjax.train.state import UpdaterState
 from sdjax.train.step import Step, Stepper
 from sdjax.train.stepping import Batch, Losses, clock_of, own_copy
 from sdjax.train.watched_step import WatchedStepping
+from sdjax.train.watching import UNWATCHED
 
 _HEALTHY = np.array(True)
+# Waking from a wait for the device takes as long as a small step, so the health of those is read later and less often.
+_SMALL_BYTES, _LAG = 1 << 20, 4
 
 
 @dataclass(slots=True)
@@ -36,8 +37,10 @@ class _Ready:
     frozen: list[Any]
     keys: tuple[str, ...] | None  # of the batches that it serves; None if each must be looked at afresh
     expected: list[tuple[Value, tuple[int, ...]]]  # each feed's placeholder and shape
-    replay: Replay  # of the first batch that it served
+    losses: Losses
+    first: dict[Value, Any]  # all the feeds of the first batch that it served
     ranges: list[tuple[int, int, int]]  # a feed's position, and the bounds on its elements
+    small: bool
 
     def feeds_from(self, batch: Batch, runtime: Runtime, iteration: int) -> list[Any] | None:
         """The step's feeds, or None if this batch is not like the last."""
@@ -59,22 +62,30 @@ class _Taken(NamedTuple):
 
     healthy: jax.Array
     iteration: int
-    replay: Replay
+    ready: _Ready
     feeds: list[Any]
+
+    def batch(self) -> Batch:
+        feeds = self.ready.first | dict(zip(self.ready.plan.feeds, self.feeds, strict=True))
+        return {value.name: feed for value, feed in feeds.items() if value not in (KEY, TAPE)}
 
 
 class Trainer(WatchedStepping):
     """After each of its steps, the graph holds the new weights."""
 
     _ready: _Ready | None
-    _unjudged: _Taken | None = None
+    _unjudged: tuple[_Taken, ...] = ()
 
     @property
     def _health_at_first(self) -> Any:
-        return _HEALTHY if self.check_finite else None
+        return None if self.check_finite is False else _HEALTHY
 
-    def step(self, config: TrainingConfig, losses: Losses, batch: Batch) -> jax.Array:
-        """Update the weights on one batch, and return its losses without waiting for them."""
+    def step(self, config: TrainingConfig, losses: Losses, batch: Batch, patient: bool = False) -> jax.Array:
+        """Update the weights on one batch, and return its losses without waiting for them.
+
+        Args:
+            patient: Nobody minds if a few steps that change nothing follow one that was not finite.
+        """
         runtime, ready, iteration = self.runtime, self._ready, config.iteration_count
         with runtime.lock:
             stamp = (runtime.writes, runtime.graph.revision, config._recipe, losses, self.check_finite)
@@ -95,32 +106,32 @@ class Trainer(WatchedStepping):
                     ready.frozen,
                     placed,
                     clock_of(config),
-                    before.healthy if before else self._health_at_first,
+                    before[-1].healthy if before else self._health_at_first,
                 )
                 runtime.graph.arrays.update(zip(state.optimizer.variables, ready.weights))  # noqa: B905
-                if before is None or np.asarray(before.healthy):
+                lag = _LAG if patient and ready.small and effects is None else 1
+                if len(before) < 2 * lag - 1 or np.asarray(before[-lag].healthy):
+                    if len(before) >= 2 * lag - 1:
+                        before = before[len(before) - lag + 1 :]
                     if effects is not None:
                         self._commit(effects)
                         ready.weights, ready.frozen = self._weights(ready.plan, state)
                         ready.stamp = (runtime.writes, *stamp[1:])
-                    self._unjudged = None if healthy is None else _Taken(healthy, iteration, ready.replay, feeds)
+                    self._unjudged = () if healthy is None else (*before, _Taken(healthy, iteration, ready, feeds))
                     vars(config)["iteration_count"] += 1  # past the checks that are meant for users
                     return values
-            self.judge(config, quietly=True)
-            raise self._failure(before)
+            self.judge(config)
+            return self.step(config, losses, batch, patient)
 
     def judge(self, config: TrainingConfig, *, quietly: bool = False) -> None:
-        """Wait for the last step. If it was not finite, take back its count, and unless `quietly` say why."""
-        taken, self._unjudged = self._unjudged, None
-        if taken is not None and not np.asarray(taken.healthy):
-            config.iteration_count, self.progress = taken.iteration, None
+        unjudged, self._unjudged = self._unjudged, ()
+        if void := [each for each in unjudged if not np.asarray(each.healthy)]:
+            config.iteration_count, progress, self.progress = void[0].iteration, self.progress, None
             if not quietly:
-                raise self._failure(taken)
-
-    def _failure(self, taken: _Taken) -> NonFiniteError:
-        replay = taken.replay
-        feeds = replay.inputs.feeds | dict(zip(replay.plan.feeds, taken.feeds, strict=True))
-        return replay._replace(inputs=replay.inputs._replace(feeds=feeds)).error(self.runtime, taken.iteration)
+                values = [self.watched_step(config, each.ready.losses, each.batch(), UNWATCHED) for each in void]
+                if progress is not None:
+                    progress.tally.correct(values[1:])
+                self.progress = progress
 
     def _prepare(
         self, stamp: tuple[Any, ...], config: TrainingConfig, losses: Losses, batch: Batch
@@ -130,7 +141,7 @@ class Trainer(WatchedStepping):
         inputs, mode = self._inputs(plan, config, fed)
         feeds, state = [inputs.feeds[value] for value in plan.feeds], self._state_for(plan, config._recipe)
         with runtime.scope(plan):
-            (weights, frozen), guarded = self._weights(plan, state), self.check_finite
+            (weights, frozen), guarded = self._weights(plan, state), self.check_finite is not False
 
             def make() -> Step:
                 stepper = Stepper(plan, len(losses), program(plan, inputs.fixed, mode), state)
@@ -163,7 +174,9 @@ class Trainer(WatchedStepping):
             frozen,
             tuple(batch) if plain else None,
             expected,
-            Replay(plan, inputs, mode, losses, state.optimizer.variables),
+            losses,
+            inputs.feeds,
             ranges,
+            plain and sum(x.nbytes for x in (*weights, *frozen, *feeds)) <= _SMALL_BYTES,
         )
         return self._ready, feeds

@@ -15,7 +15,7 @@ from sdjax.lowering.runtime import Inputs, program
 from sdjax.lowering.sharding import to_host
 from sdjax.lowering.stepwise import Stepwise
 from sdjax.train.config import TrainingConfig
-from sdjax.train.health import Replay, is_finite
+from sdjax.train.health import Replay, does_no_harm, is_finite
 from sdjax.train.step import Stepper, differentiating, sums
 from sdjax.train.stepping import Batch, Losses, Stepping, clock_of
 from sdjax.train.watching import Watch
@@ -35,10 +35,6 @@ class WatchedStepping(Stepping):
             plan = runtime.plan((*losses, *watch.activations, *watch.gradients), fed)
             inputs, mode = self._inputs(plan, config, fed)
             values, grads, assigned = self._watched_gradients(plan, inputs, mode, losses, variables, watch)
-            with runtime.scope(plan):
-                healthy = not self.check_finite or is_finite((values, grads))
-            if not healthy:
-                raise Replay(plan, inputs, mode, losses, variables).error(runtime, config.iteration_count)
             stepper = Stepper(plan, len(losses), program(plan, inputs.fixed, mode), state)
 
             def run(part: Callable[..., Any], like: Sequence[Any], donate: tuple[int, ...], *arguments: Any) -> Any:
@@ -60,8 +56,17 @@ class WatchedStepping(Stepping):
                 values,
                 by_name,
             )
+
+            def propose() -> Any:
+                return run(stepper.propose, (None, state.buffers, None, None), (), *arguments)
+
+            with runtime.scope(plan):
+                if self.check_finite is not False and not is_finite((values, grads)):
+                    if self.check_finite or is_finite(grads) or not does_no_harm(state.buffers, *propose()[:2]):
+                        raise Replay(plan, inputs, mode, losses, variables).error(runtime, config.iteration_count)
+                    assigned = [each for each in assigned if is_finite(each.array)]
             if watch.wants_updates:
-                updates, buffers, values, due = run(stepper.propose, (None, state.buffers, None, None), (), *arguments)
+                updates, buffers, values, due = propose()
                 for name, value in zip(by_name, variables, strict=True) if due else ():
                     updates[name] = watch.give_update(value, updates[name])
                 weights = runtime.weights(variables)  # a listener may have set some

@@ -1,7 +1,7 @@
 """Handing one batch's activations, gradients, updates and ops to the listeners that ask for them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -97,6 +97,9 @@ class Watch:
 
     def _hooks(self, name: str) -> Iterator[tuple[Watcher, Callable[..., Any]]]:
         return ((watcher, watcher.hooks[name]) for watcher in self._watchers if name in watcher.hooks)
+
+
+UNWATCHED = Watch(cast(Model, None), cast(At, None), None, ())
 
 
 def watched_output(

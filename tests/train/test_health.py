@@ -3,7 +3,7 @@ import optax
 import pytest
 
 import sdjax
-from sdjax.listeners import Listener
+from sdjax.listeners import Listener, ScoreListener
 from tests.support import batches, network, variables_of
 
 DATA = batches()
@@ -29,10 +29,31 @@ class Watching(Listener):
 def test_a_bad_batch_harms_nothing(position, listeners):
     sd, expected = trainable(), trainable()
     with pytest.raises(sdjax.NonFiniteError, match=f"the loss .* at iteration {position}, .* the feed 'x' holds nan"):
-        sd.fit(poisoned(position), listeners=listeners, check_finite=True)
+        sd.fit(poisoned(position), listeners=listeners)
     assert sd.training_config.iteration_count == position
-    sd.fit(DATA[position:], check_finite=True), expected.fit(DATA, check_finite=True)
+    sd.fit(DATA[position:]), expected.fit(DATA)
     np.testing.assert_equal(variables_of(sd), variables_of(expected))
+
+
+@pytest.mark.parametrize("position", [0, 5, 6, 7, 10, 18])
+def test_a_fault_is_found_wherever_it_falls_among_steps_that_are_judged_late(position):
+    data, (sd, expected) = DATA * 5, (trainable(), trainable())
+    with pytest.raises(sdjax.NonFiniteError, match=f"at iteration {position},"):
+        sd.fit([*data[:position], poisoned(0)[0], *data[position:]], listeners=ScoreListener())
+    assert sd.training_config.iteration_count == position
+    sd.fit(data[position:]), expected.fit(data, check_finite=False)
+    np.testing.assert_allclose(sd["w"].value, expected["w"].value, rtol=1e-4, atol=1e-6)
+
+
+def test_steps_that_are_taken_again_count_with_their_true_losses():
+    def trained(**options):
+        sd = sdjax.SameDiff()
+        x, w = sd.placeholder("x", ()), sd.var("w", 1.0)
+        (sd.math.sqrt(x * w) + w * w).mark_as_loss()  # at 0 the loss is finite, and the gradient is not
+        sd.training_config = sdjax.TrainingConfig(optax.chain(optax.zero_nans(), optax.sgd(0.01, momentum=0.5)))
+        return sd.fit([{"x": np.float32(n % 9 != 2)} for n in range(20)], **options).losses[0], sd["w"].value
+
+    np.testing.assert_allclose(trained(), trained(check_finite=False), rtol=1e-5)
 
 
 def test_a_listeners_exception_comes_first_and_the_count_is_taken_back():
@@ -41,13 +62,46 @@ def test_a_listeners_exception_comes_first_and_the_count_is_taken_back():
             assert np.isfinite(loss.total_loss), "mine"
 
     with pytest.raises(AssertionError, match="mine"):
-        (sd := trainable()).fit(poisoned(2), listeners=Strict(), check_finite=True)
+        (sd := trainable()).fit(poisoned(2), listeners=Strict())
     assert sd.training_config.iteration_count == 2 and np.isfinite(sd.fit(DATA).losses).all()
 
 
-def test_without_the_check_an_updater_may_skip_such_batches():
-    (sd := trainable(optax.apply_if_finite(optax.sgd(0.1), 5))).fit(poisoned(1))
-    assert sd.training_config.iteration_count == 4 and np.isfinite(sd["w"].value).all()
+def test_without_the_check_the_weights_are_lost():
+    (sd := trainable()).fit(poisoned(1), check_finite=False)
+    assert sd.training_config.iteration_count == 4 and np.isnan(sd["w"].value).any()
+
+
+@pytest.mark.parametrize(("position", "listeners"), [(1, []), (3, []), (1, [Watching()])])
+@pytest.mark.parametrize(
+    "updater",
+    [optax.apply_if_finite(optax.adam(0.1), 5), optax.chain(optax.zero_nans(), optax.sgd(0.1, momentum=0.9))],
+    ids=["skipping", "zeroing"],
+)
+def test_an_updater_that_deals_with_a_bad_gradient_is_left_to(updater, position, listeners):
+    sd, unchecked = trainable(updater), trainable(updater)
+    sd.fit(poisoned(position), 2, listeners=listeners), unchecked.fit(poisoned(position), 2, check_finite=False)
+    assert sd.training_config.iteration_count == 8 and np.isfinite(sd["w"].value).all()
+    np.testing.assert_allclose(sd["w"].value, unchecked["w"].value, rtol=1e-4, atol=1e-6)
+    with pytest.raises(sdjax.NonFiniteError):
+        sd.fit(poisoned(position), listeners=listeners, check_finite=True)
+
+
+def test_a_bad_gradient_is_not_left_in_an_accumulator():
+    sd = trainable(optax.MultiSteps(optax.sgd(0.1), 3).gradient_transformation())
+    with pytest.raises(sdjax.NonFiniteError, match="at iteration 1"):
+        sd.fit(poisoned(1))
+    assert np.isfinite(sd.fit(DATA, 2).losses).all()
+
+
+def test_running_statistics_survive_a_batch_that_the_updater_skips():
+    sd = sdjax.SameDiff()
+    x, mean, count = sd.placeholder("x", (2,)), sd.constant("mean", 0.0), sd.constant("count", 0.0)
+    changes = sd.assign_variable(mean, mean + x.mean()) + sd.assign_variable(count, count + 1)
+    (x * sd.var("w", 1.0) + changes).sum().mark_as_loss()
+    sd.training_config = sdjax.TrainingConfig(optax.apply_if_finite(optax.sgd(0.1), 5))
+    sd.fit([{"x": np.float32(row)} for row in ([1, 3], [np.nan, 0], [5, 7])])
+    assert (mean.value, count.value) == (8, 3)
+    np.testing.assert_allclose(sd["w"].value, 1 - 0.4 - 1.2, rtol=1e-6)
 
 
 def masked_attention(sd, x, keep):
@@ -80,7 +134,7 @@ def graph(build):
 @pytest.mark.parametrize("message", FAULTS, ids=range(len(FAULTS)))
 def test_the_first_op_at_fault_is_named(message):
     with pytest.raises(sdjax.NonFiniteError, match=message):
-        (sd := graph(FAULTS[message])).fit({"x": X}, check_finite=True)
+        (sd := graph(FAULTS[message])).fit({"x": X})
     assert sd["w"].value == 1
     if message.startswith("the loss"):
         with pytest.raises(sdjax.NonFiniteError, match=message.removeprefix("the loss")):
@@ -90,5 +144,5 @@ def test_the_first_op_at_fault_is_named(message):
 def test_masks_are_no_fault():
     sd = graph(lambda sd, p: masked_attention(sd, p, X < 50))
     scores = sd.get_variable_output_op("attention").inputs[0]
-    assert np.isfinite(sd.fit({"x": X}, check_finite=True).losses).all()
+    assert np.isfinite(sd.fit({"x": X}).losses).all()
     assert sd.output({"x": X}, [scores, "loss"], check_finite=True)[scores][1, 1] == -np.inf
