@@ -14,6 +14,7 @@ test: $(VENV)/.test
 
 test-full: $(VENV)/.test
 	$(PYTEST) --full $(ARGS)
+	$(PYTEST) --full --no-optimize tests/importers $(ARGS)
 
 test-install: $(VENV)/.dev
 	$(BIN)/python tools/check_install.py

@@ -58,6 +58,7 @@ nav:
   - Building and running:
       - graphs.md
       - running.md
+      - optimiser.md
       - shapes.md
       - control-flow.md
       - editing.md

@@ -17,6 +17,7 @@ from benchmarks.timing import require
 
 CASES = {
     "minilm": ("MiniLM, 1x128", "minilm", lambda: models.sentences(1, 128)),
+    "minilm-short": ("MiniLM, 1x32", "minilm", lambda: models.sentences(1, 32)),
     "resnet50": ("ResNet-50, batch 1", "resnet50-torchscript", lambda: models.images(1)),
 }
 LOAD, FIRST, MEMORY = "Load", "File to first result", "Peak memory growth over the file's size"
@@ -51,7 +52,7 @@ def start_onnxruntime(path, feeds):
 
 
 def compile_by_hand(name, path, feeds):
-    module = importlib.import_module(f"benchmarks.by_hand.{name}")
+    module = importlib.import_module(f"benchmarks.by_hand.{name.removesuffix('-short')}")
     weights = importlib.import_module("jax").device_put(module.read_weights(path))
     began = time.perf_counter()
     module.apply.lower(weights, **feeds).compile()

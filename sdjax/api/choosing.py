@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from sdjax.api.options import Configured
 from sdjax.api.reruns import watch_losses
@@ -16,9 +16,6 @@ from sdjax.lowering.feeds import unknown_feed
 from sdjax.ops.inference import type_of
 from sdjax.train.config import TrainingConfig
 from sdjax.train.recipe import Missing
-
-if TYPE_CHECKING:
-    pass
 
 Names: TypeAlias = Name | Iterable[Name]
 Feeds: TypeAlias = Mapping[Any, Any] | None

@@ -16,7 +16,6 @@ from sdjax.lowering.plan import Plan
 from sdjax.lowering.preview import Rewrites, grouped, previewed
 from sdjax.ops.choosing import KERNELS, Setting
 from sdjax.ops.custom import PREFIX
-from sdjax.rewrites.target import Target
 
 if TYPE_CHECKING:
     from sdjax.api.samediff import SameDiff
@@ -85,7 +84,7 @@ class Explaining(Editing):
         runtime = self._runtime
         if not runtime.optimize:
             return "Rewrites are off", {}
-        target = Target(platform, rounding=runtime.optimize is True)
+        target = runtime.target_for(platform)
         if (found := previewed(runtime, plan, fed, target)) is not None:
             guessed = [value for value in plan.placeholders if value not in fed and value.type.size is None]
             return "Rewrites" + (", with 1 for each open size" if guessed else ""), found

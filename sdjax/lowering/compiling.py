@@ -79,7 +79,7 @@ def rehearsing() -> Iterator[None]:
 class Jitted:
     """A jitted function that is always called with arguments of the same types."""
 
-    __slots__ = ("__weakref__", "_disk", "_function", "_loaded", "_options", "_ready")
+    __slots__ = ("__weakref__", "_disk", "_executable", "_function", "_loaded", "_options", "_ready")
 
     def __init__(self, function: Callable[..., Any], **options: Any) -> None:
         self._disk = None if "out_shardings" in options else _disk.get()
@@ -87,6 +87,7 @@ class Jitted:
         self._options = options | {"keep_unused": True} if self._disk else options
         self._function, self._ready = jax.jit(function, **self._options), False
         self._loaded: Any = None  # the executable, if it went through the disk cache
+        self._executable: Any = None  # the same, once `compile` has been asked for it
 
     def __call__(self, *arguments: Any) -> Any:
         if self._ready and not _rehearsal.get():
@@ -110,11 +111,21 @@ class Jitted:
         self._ready = True
         return results
 
-    def compile(self, *arguments: Any) -> Any:
-        """The executable, ahead of any call."""
-        with waiting("compiling"):
-            self._record(arguments)
-            return self._compile(arguments)
+    def compile(self, *arguments: Any) -> Callable[..., Any]:
+        """The executable, which can be called outside the 64-bit scope. If this has run, nothing is compiled again."""
+        if (executable := self._loaded or self._executable) is None:
+            with waiting("compiling"):
+                if not self._ready:
+                    self._record(arguments)
+                executable = self._executable = self._compile(arguments)
+        if all(leaf.dtype.itemsize <= 4 for leaf in jax.tree.leaves(arguments)):
+            return executable  # it has no argument that JAX might narrow
+
+        def in_64_bits(*arguments: Any) -> Any:
+            with jax.enable_x64(True):
+                return executable(*arguments)
+
+        return in_64_bits
 
     def _compile(self, arguments: tuple[Any, ...]) -> Any:
         lowered = self._function.lower(*arguments)

@@ -1,6 +1,5 @@
 """Compiled programs in a folder, for other processes to load."""
 
-import functools
 import hashlib
 import os
 import platform
@@ -23,6 +22,7 @@ import numpy as np
 from sdjax.ir.errors import ArgumentError, RecompileWarning, count
 from sdjax.ir.origin import caller
 from sdjax.lowering.options import default_device
+from sdjax.rewrites import processors
 
 _ENTRY = re.compile(r"[0-9a-f]{64}\.sdjax-program(\.\w+\.partial)?")
 _DIGEST = hashlib.sha256().digest_size
@@ -119,14 +119,9 @@ def _surroundings(device: Any) -> tuple[Any, ...]:
     return versions, flags, settings, device.platform, device.device_kind, device.id, _processor(), cores
 
 
-@functools.cache
 def _processor() -> str:
     """The CPU's model and features. Where those cannot be read, entries serve only the machine that wrote them."""
-    with suppress(OSError), open("/proc/cpuinfo") as file:
-        wanted = ("flags", "Features", "isa", "model name", "CPU part")
-        if lines := sorted({line for line in file if line.startswith(wanted)}):
-            return f"{platform.machine()} {lines}"
-    return repr(platform.uname())
+    return f"{platform.machine()} {lines}" if (lines := processors.description()) else repr(platform.uname())
 
 
 def _digest(path: Path, data: bytes) -> bytes:

@@ -105,8 +105,8 @@ class Optimised:
         return run(*arguments) if derived is None else run(*derived.among(arguments))
 
     def compile(self, *arguments: Any) -> Callable[..., Any]:
-        """The executable, ahead of any call."""
-        run, derived = self._rewrite(arguments)
+        """As `Jitted.compile`."""
+        run, derived = self._made.get(jax.default_matmul_precision.value) or self._rewrite(arguments)
         if derived is None:
             return run.compile(*arguments)
         compiled = run.compile(*derived.among(arguments))

@@ -26,12 +26,14 @@ from sdjax.lowering.keys import key_data
 from sdjax.lowering.optimising import Weights, differentiable, jitted
 from sdjax.lowering.options import default_device
 from sdjax.lowering.plan import KEY, TAPE, Plan, make_plan
+from sdjax.lowering.repeating import LastRun
 from sdjax.lowering.sharding import to_host
 from sdjax.lowering.storage import Storage, host_copy
 from sdjax.lowering.tape import Tape, Undecided
 from sdjax.ops.containers import unpacked
 from sdjax.ops.tensor_list import TensorList
 from sdjax.ops.text import is_text
+from sdjax.rewrites import processors
 from sdjax.rewrites.target import Target
 
 Arrays = dict[Value, Any]
@@ -42,12 +44,6 @@ class Inputs(NamedTuple):
 
     feeds: Arrays
     fixed: Arrays
-
-
-class _Last(NamedTuple):
-    stamp: Any
-    plan: Plan
-    run: Callable[..., Any]
 
 
 def program(plan: Plan, fixed: Arrays, mode: Mode) -> Callable[..., tuple[list[Any], Effects]]:
@@ -86,6 +82,10 @@ def specialise(plan: Plan, feeds: Arrays, run: Callable[[Plan, Inputs], Sequence
     return inputs
 
 
+def _copied(array: Any) -> HostArray:
+    return np.asarray(array).copy()
+
+
 def _owned(array: Any) -> HostArray:
     return to_host(array).copy()
 
@@ -106,7 +106,7 @@ class Runtime(Storage):
         self._traceable = BoundedCache(1024)  # the plans and signatures that were found to need no driving
         self._driven: WeakSet[Plan] = WeakSet()  # the plans that were found to need it
         self._revision = graph.revision
-        self._last: _Last | None = None
+        self._last: LastRun | None = None
 
     def output(self, outputs: tuple[Value, ...], fed: Mapping[Value, Any], training: bool = False) -> list[HostArray]:
         """The values of `outputs`, as NumPy arrays that belong to the caller."""
@@ -119,36 +119,33 @@ class Runtime(Storage):
             results = self._drive(plan.unstaged, self._staged(plan.unstaged, fed, mode), mode)
         else:
             results = self._run_or_drive(plan, inputs := self._staged(plan, fed, mode), mode)
-            self._remember(plan, fed, inputs, mode)
+            self._remember(plan, fed, inputs, mode, results)
         return [self.result(result) for result in results]
 
-    def _remember(self, plan: Plan, fed: Mapping[Value, Any], inputs: Inputs, mode: Mode) -> None:
-        """Keep what was looked up for this run, if its program depends on nothing but the shapes of NumPy feeds."""
-        plain = not (plan.fixed or plan.random or plan.textual or self.layout or plan in self._driven)
-        if plain and all(fed.get(value) is inputs.feeds[value] is not None for value in plan.feeds):
+    def _remember(self, plan: Plan, fed: Mapping[Value, Any], inputs: Inputs, mode: Mode, results: list[Any]) -> None:
+        if plan.fixed or plan.random or plan.textual or self.layout or (self.device and not plan.weights):
+            return
+        as_given = all(type(x) is np.ndarray and inputs.feeds.get(value, x) is x for value, x in fed.items())
+        if as_given and inputs.feeds.keys() <= fed.keys() and all(isinstance(x, jax.Array) for x in results):
             with self.lock:
-                if self._revision == self.graph.revision and self.plan(plan.outputs, fed) is plan:
-                    run = self.executables.entries.get((plan, mode, signature_of(plan, *inputs)))
-                    stamp = self._stamp(plan.outputs, fed, mode.training)
-                    self._last = _Last(stamp, plan, run) if run and stamp else None
-
-    def _stamp(self, outputs: tuple[Value, ...], fed: Mapping[Value, Any], training: bool) -> Any:
-        feeds = [(value, x.shape, x.dtype) for value, x in fed.items() if type(x) is np.ndarray]
-        return len(feeds) == len(fed) and (outputs, training, self.graph.revision, self.layout, feeds)
+                run = self.executables.entries.get((plan, mode, signature_of(plan, *inputs)))
+                if run is not None and plan not in self._driven:
+                    self._last = LastRun.of(plan, run, fed, mode.training, self._revision)
 
     def _again(self, outputs: tuple[Value, ...], fed: Mapping[Value, Any], training: bool) -> list[HostArray] | None:
-        """A run like the last, with nothing looked up: on a small graph that takes longer than the run."""
         with self.lock:
-            if (last := self._last) is None or last.stamp != self._stamp(outputs, fed, training):
+            last = self._last
+            if last is None or self.layout or not last.serves(outputs, fed, training, self.graph.revision):
                 return None
             plan = last.plan
-            with self.scope(plan):
-                results, effects = last.run(self.weights(plan.weights), [fed[value] for value in plan.feeds])
-                if effects.updates:
-                    self.commit(effects, fed)
+            weights = self.weights(plan.weights) if plan.weights else []
+            feeds = list(map(fed.__getitem__, plan.feeds))
+            results, effects = (last.run or last.executable(weights, feeds))(weights, feeds)
+            if effects.updates:
+                self.commit(effects, fed)
         if effects.checks:
             verify(effects.checks, fed)
-        return [self.result(result) for result in results]
+        return list(map(_copied, results))
 
     @staticmethod
     def result(found: Any) -> Any:
@@ -163,7 +160,10 @@ class Runtime(Storage):
         """What programs are optimised for. The rewrites know nothing of what a mesh makes cheap or dear."""
         if not self.optimize or self.layout is not None:
             return None
-        return Target((self._placed_on or default_device()).platform, rounding=self.optimize is True)
+        return self.target_for((self._placed_on or default_device()).platform)
+
+    def target_for(self, platform: str) -> Target:
+        return Target(platform, self.optimize is True, processors.kind())
 
     def plan(self, outputs: tuple[Value, ...], fed: Iterable[Value] = ()) -> Plan:
         """The plan for `outputs`. It depends on `fed` only where that has stored values."""

@@ -12,7 +12,7 @@ from sdjax.rewrites.trace import Equation, Trace, Var, node_of, variables
 
 _LEAST_WORK = 1 << 12  # elements read; less is not worth programs of its own
 _MOST_GROWTH = 16  # of a derived array's elements over those of its weights, which packed 2-bit ones stay below
-_VIEWS = ("broadcast_in_dim", "reshape", "squeeze", "slice", "copy", "optimization_barrier")
+_VIEWS = ("broadcast_in_dim", "reshape", "squeeze", "copy", "optimization_barrier")
 
 
 class Hoisted(NamedTuple):
@@ -46,9 +46,9 @@ def _worth_keeping(trace: Trace) -> set[Var]:
             varying.update(equation.outvars)
         elif size := min(sum(sizes.get(var, 0) for var in operands), total):
             sizes.update(dict.fromkeys(equation.outvars, size))
-            if equation.primitive.name not in _VIEWS or not worked.isdisjoint(operands):
+            if (equation.primitive.name not in _VIEWS and not _is_free(equation)) or not worked.isdisjoint(operands):
                 worked.update(equation.outvars)
-                if not _spreads(equation):
+                if not _is_free(equation):
                     worth.update(var for var in equation.outvars if var.aval.size <= _MOST_GROWTH * size)
     return worth.difference(variables(trace.outputs))  # a result may be stored, and then donated
 
@@ -60,9 +60,12 @@ def _is_lookup(equation: Equation) -> bool:
     return equation.primitive.name == "slice" and equation.invars[0].aval.dtype == np.int64
 
 
-def _spreads(equation: Equation) -> bool:
-    name = equation.primitive.name
-    return name == "broadcast_in_dim" and equation.outvars[0].aval.size > equation.invars[0].aval.size
+def _is_free(equation: Equation) -> bool:
+    """XLA fuses it into whatever reads it."""
+    name, size = equation.primitive.name, equation.outvars[0].aval.size
+    if name == "broadcast_in_dim":
+        return size > equation.invars[0].aval.size
+    return name == "slice" and size < _LEAST_WORK
 
 
 def each_output(trace: Trace) -> Iterator[Trace]:

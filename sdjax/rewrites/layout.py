@@ -68,7 +68,7 @@ def _past(edit: Editor, equation: Equation, order: Order) -> Atom | None:
         axes, sizes = tuple(sorted(back[axis] for axis in params["axes"])), equation.invars[0].aval.shape
         reduced = edit.again(equation, [_turned(edit, equation.invars[0], order)], _ordered(sizes, kept), axes=axes)
         return edit.transposed(reduced, _inverse(kept))
-    if name in PER_AXIS:
+    if name in PER_AXIS and len(equation.outvars) == 1:
         changes = {key: _ordered(params[key], order) for key in PER_AXIS[name] if params[key] is not None}
     elif name == "concatenate":
         changes = {"dimension": back[params["dimension"]]}

@@ -13,13 +13,18 @@ _MOVES: dict[str, Callable[..., Any]] = {
     "concatenate": lambda *parts, dimension: np.concatenate(parts, dimension),
     "rev": lambda x, dimensions: np.flip(x, dimensions),
     "reshape": lambda x, dimensions, **_: x if dimensions is None else x.transpose(dimensions),
+    "optimization_barrier": lambda x: x,
+    "slice": lambda x, start_indices, limit_indices, strides: x[
+        tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))
+    ],
     "squeeze": lambda x, **_: x,
 }
 
 
 def only_moves(trace: Trace) -> bool:
     return not trace.constants and all(
-        each.primitive.name in _MOVES and not any(map(is_literal, each.invars)) for each in trace.equations
+        each.primitive.name in _MOVES and len(each.outvars) == 1 and not any(map(is_literal, each.invars))
+        for each in trace.equations
     )
 
 

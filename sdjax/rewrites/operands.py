@@ -11,6 +11,7 @@ from sdjax.rewrites.target import Job
 from sdjax.rewrites.trace import Atom, Equation, Trace, Var, variables
 
 _FEWEST_ELEMENTS = 1 << 14
+_TOO_LARGE_TO_COPY = 1 << 23  # elements; a smaller matrix of weights is transposed once, which is a little faster
 
 
 def order_operands(trace: Trace, job: Job) -> Trace:
@@ -35,7 +36,7 @@ def _of_a_vector(edit: Editor, equation: Equation) -> Atom | None:
     transpose = edit.maker(w, "transpose")
     if transpose is None or transpose.params["permutation"] != (1, 0) or batch[0] or tuple(right) != (0,):
         return None
-    if x.aval.size != w.aval.shape[0]:
+    if x.aval.size != w.aval.shape[0] or (edit.is_steady(w) and w.aval.size < _TOO_LARGE_TO_COPY):
         return None
     edit.note("transpose read in place")
     sizes, numbers = equation.outvars[0].aval.shape, ((left, (1,)), batch)

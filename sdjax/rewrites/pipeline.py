@@ -6,6 +6,7 @@ from sdjax.rewrites.batch_norm import fold_batch_norms
 from sdjax.rewrites.bodies import in_bodies
 from sdjax.rewrites.dead_code import without_dead_code
 from sdjax.rewrites.depthwise import unroll_depthwise
+from sdjax.rewrites.eigen import use_eigen
 from sdjax.rewrites.layout import put_channels_last
 from sdjax.rewrites.narrow import widen_narrow_convolutions
 from sdjax.rewrites.operands import order_operands
@@ -38,6 +39,7 @@ _MEASURED: list[Pass] = [
     convolutions_as_products,
     unroll_pools,
     merge_siblings,
+    use_eigen,
     use_panels,
 ]
 

@@ -32,9 +32,7 @@ def _rule(edit: Editor, equation: Equation) -> Atom | None:
 
 
 def _product(x: Any, w: Any, conv: Convolution) -> Any:
-    padded = conv.padded(x)
-    if math.prod(conv.kernel) > 1:
-        padded = lax.optimization_barrier(padded)
-    rows = jnp.concatenate(conv.taps(padded), -1)
+    # XLA would fuse the reshape into the loop before, and then divide to find each element.
+    rows = jnp.concatenate(conv.taps(lax.optimization_barrier(conv.padded(x))), -1)
     y = lax.dot(rows.reshape(-1, rows.shape[-1]), w.reshape(-1, w.shape[-1]), precision=conv.precision)
     return y.reshape(*rows.shape[:-1], -1)

@@ -17,11 +17,12 @@ ELEMENTWISE = (
 REDUCTIONS = ("reduce_sum", "reduce_prod", "reduce_max", "reduce_min", "reduce_and", "reduce_or", "argmax", "argmin")
 POOLS = ("reduce_window_max", "reduce_window_min", "reduce_window_sum")
 CONVOLUTION, PRODUCT = "conv_general_dilated", "dot_general"
+_WINDOW = ("window_dimensions", "window_strides", "padding", "base_dilation", "window_dilation")
 
 # The parameters that have an entry for each axis of operands and results alike.
 PER_AXIS = {
     **dict.fromkeys(ELEMENTWISE, ()),
-    **dict.fromkeys(POOLS, ("window_dimensions", "window_strides", "padding", "base_dilation", "window_dilation")),
+    **dict.fromkeys((*POOLS, "reduce_window"), _WINDOW),
     "pad": ("padding_config",),
     "slice": ("start_indices", "limit_indices", "strides"),
 }

@@ -111,7 +111,7 @@ def _scan(body: Trace, sums: dict[int, _Sum], constants: Any, firsts: Any, rows:
     lasts = dict(zip(kept, state, strict=True))
     for n, (product, order) in sums.items():
         summed, batch = ([[axis + 1 for axis in axes] for axes in pair] for pair in product.params["dimension_numbers"])
-        numbers = tuple((0, *axes) for axes in summed), tuple(map(tuple, batch))
+        numbers: Any = tuple((0, *axes) for axes in summed), tuple(map(tuple, batch))
         left, right = (stacked[var] for var in product.invars)
         total = lax.dot_general(left, right, numbers, product.params["precision"])
         lasts[n] = firsts[n] + (total if order is None else lax.transpose(total, order))

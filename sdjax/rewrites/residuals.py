@@ -10,11 +10,12 @@ import jax
 from jax import lax
 
 from sdjax.rewrites.editor import Editor, rewrite
-from sdjax.rewrites.primitives import PRODUCT
+from sdjax.rewrites.primitives import CONVOLUTION, PRODUCT
 from sdjax.rewrites.target import Job
 from sdjax.rewrites.trace import Atom, Equation, Trace, flatten, scan_options, scan_sizes
 
-_CHEAP = ("add", "sub", "mul", "neg", "select_n", "broadcast_in_dim", "split", "slice", "reshape", "squeeze")
+_KEPT = (PRODUCT, CONVOLUTION, "logistic", "tanh", "exp", "erf", "log", "log1p")
+_NESTED = ("scan", "while", "cond", "pallas_call")  # which may cost anything to run again
 
 
 def keep_less(trace: Trace, job: Job) -> Trace:
@@ -22,13 +23,13 @@ def keep_less(trace: Trace, job: Job) -> Trace:
 
 
 def _is_kept(primitive: Any, *_: Any, **__: Any) -> bool:
-    return primitive.name not in _CHEAP
+    return primitive.name in _KEPT
 
 
 def _rule(edit: Editor, equation: Equation) -> list[Atom] | None:
     params, (constants, carried) = equation.params, scan_sizes(equation)
     body = flatten(params["jaxpr"], final=False)
-    if not (body.has(PRODUCT) and body.has("logistic", "tanh")):
+    if not (body.has(PRODUCT) and body.has("logistic", "tanh")) or body.has(*_NESTED):
         return None
 
     def loop(*operands: Any) -> list[Any]:

@@ -13,6 +13,9 @@ from sdjax.rewrites.primitives import PRODUCT, is_float32
 from sdjax.rewrites.target import Job
 from sdjax.rewrites.trace import Atom, Equation, Trace, Var
 
+# Larger products gain nothing, and lose the chance to run side by side.
+_FEW_ROWS, _SHALLOW = 16, 128
+
 
 def merge_siblings(trace: Trace, job: Job) -> Trace:
     if not (trace.weights and trace.has(PRODUCT)):
@@ -20,7 +23,10 @@ def merge_siblings(trace: Trace, job: Job) -> Trace:
     families: dict[Hashable, list[tuple[Var, Atom]]] = {}
 
     def find(edit: Editor, equation: Equation) -> None:
-        if equation.primitive.name == PRODUCT and is_float32(equation) and (w := weight_matrix(edit, equation)):
+        if equation.primitive.name != PRODUCT or not is_float32(equation):
+            return
+        x, w = equation.invars[0].aval, weight_matrix(edit, equation)
+        if w is not None and (x.shape[-1] <= _SHALLOW or x.size <= _FEW_ROWS * x.shape[-1]):
             families.setdefault((equation.invars[0], equation.params["precision"]), []).append((equation.outvars[0], w))
 
     edit = Editor(trace, job)

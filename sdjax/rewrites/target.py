@@ -12,6 +12,7 @@ MEASURED = ("cpu",)  # the platforms where the passes that pick one form over an
 class Target(NamedTuple):
     platform: str
     rounding: bool  # whether a rewrite may change more than the order of sums
+    processor: str = ""  # of a CPU, as `processors.kind` gives it
 
     @property
     def has_passes(self) -> bool:

@@ -75,9 +75,7 @@ class Stepper:
 
         placing = self.placing((*arguments[:2], None, None, None), (0, 1))
         compiled = jitted(step, target, Weights(2, self._frozen, derived), **placing).compile(*arguments)
-        if any(leaf.dtype.itemsize > 4 for leaf in jax.tree.leaves(arguments)):
-            return Step(functools.partial(_call_in_64_bits, compiled), feed_checks)
-        return Step(compiled, feed_checks)  # with no argument that JAX might narrow, the call needs no scope
+        return Step(compiled, feed_checks)
 
     def placing(self, like: Sequence[Arrays | None], donate: tuple[int, ...]) -> dict[str, Any]:
         """The options of `jit` for results that lie on the mesh as `like` does. For None, every device gets a copy."""
@@ -119,11 +117,6 @@ class Stepper:
 def frozen_weights(plan: Plan, state: UpdaterState) -> list[Value]:
     trained = set(state.optimizer.variables)
     return [value for value in plan.weights if value not in trained]
-
-
-def _call_in_64_bits(compiled: Any, *arguments: Any) -> Any:
-    with jax.enable_x64(True):
-        return compiled(*arguments)
 
 
 def summing(plan: Plan, forward: Callable[..., Any]) -> Callable[..., Any]:

@@ -35,6 +35,32 @@ def test_few_rows_meet_the_weights_in_panels(rows, panels):
     assert_near(y.eval({"x": x}), x @ w)
 
 
+@pytest.mark.parametrize("processor", ["avx2"], indirect=True)
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(
+    ("rows", "rewrite"), [(2, "weights in panels"), (5, "weights on the left"), (99, "product by Eigen")]
+)
+def test_products_without_wide_vectors(rows, rewrite, transposed):
+    rng, sd = np.random.default_rng(0), sdjax.SameDiff()
+    x, w, seeds = normal(rng, 2, rows, 300), normal(rng, 300, 256), normal(rng, 2, rows, 256)
+    y = sd.mmul(sd.placeholder("x", (2, None, 300)), sd.var("w", w.T if transposed else w), transpose_y=transposed)
+    assert rewrite in rewrites(sd, {"x": x})
+    assert_near(y.eval({"x": x}), x @ w)
+    found = sd.calculate_gradients({"x": x}, ["x", "w"], cotangents={y: seeds})
+    assert_near(found["x"], seeds @ w.T)
+    assert_near(found["w"], np.einsum("bti,bto->" + ("oi" if transposed else "io"), x, seeds))
+
+
+@pytest.mark.parametrize("processor", ["avx2"], indirect=True)
+@pytest.mark.parametrize("rows", [16, 200])
+def test_xla_makes_a_plain_product_of_the_form_that_asks_for_eigen(rows):
+    sd = sdjax.SameDiff()
+    y = sd.placeholder("x", (rows, 256)) @ sd.var("w", shape=(256, 256))
+    (forward,) = programs_of(sd, lambda: y.eval({"x": np.ones((rows, 256))}))
+    text = forward.lowered.compile().as_text()
+    assert " dot(" in text[text.index("ENTRY") :]
+
+
 def test_what_is_computed_twice_is_computed_once_and_signed_zeros_stay_apart():
     sd, data = sdjax.SameDiff(), np.float32([[1, 2], [3, 4]])
     x = sd.placeholder("x", (2, 2))
@@ -109,6 +135,6 @@ def test_a_loop_of_the_users_that_sums_products(read):
 def test_one_row_times_a_transpose_needs_no_copy_of_it():
     rng, sd = np.random.default_rng(0), sdjax.SameDiff()
     x, w = normal(rng, 1, 1, 100), normal(rng, 300, 100)
-    y = sd.placeholder("x", x.shape) @ sd.var("w", w).permute(1, 0)
-    assert list(rewrites(sd, {"x": x})) == ["transpose read in place"]
-    assert_near(y.eval({"x": x}), x @ w.T)
+    y = sd.placeholder("x", x.shape) @ sd.placeholder("w", w.shape).permute(1, 0)
+    assert list(rewrites(sd, {})) == ["transpose read in place"]
+    assert_near(y.eval({"x": x, "w": w}), x @ w.T)

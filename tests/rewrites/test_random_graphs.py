@@ -87,16 +87,19 @@ class Drawing:
 
 
 def seeds(sample, count):
-    return [pytest.param(seed, marks=[pytest.mark.full] * (seed >= sample)) for seed in range(count)]
+    return [
+        pytest.param(seed, ("avx2", "avx512f")[seed // 2 % 2], marks=[pytest.mark.full] * (seed >= sample))
+        for seed in range(count)
+    ]
 
 
-@pytest.mark.parametrize("seed", seeds(6, 100))
+@pytest.mark.parametrize(("seed", "processor"), seeds(4, 100), indirect=["processor"])
 def test_values_and_gradients(seed):
     drawn = Drawing(seed)
     assert_same_as_unoptimised(drawn.sd, drawn.feeds, "y", 5e-5)
 
 
-@pytest.mark.parametrize("seed", seeds(2, 20))
+@pytest.mark.parametrize(("seed", "processor"), seeds(2, 20), indirect=["processor"])
 def test_training(seed):
     drawn = Drawing(1000 + seed)
     sd = drawn.sd
