@@ -17,9 +17,9 @@ def conv(x, layer, stride=1):
     padding, groups = [(len(kernel) // 2,) * 2] * 2, x.shape[-1] // kernel.shape[2]
     layout = "NHWC", "HWIO", "NHWC"
     return bias + jax.lax.conv_general_dilated(
-        x, kernel, (stride, stride), padding, dimension_numbers=layout, feature_group_count=groups, precision="highest"
+        x, kernel, (stride, stride), padding, dimension_numbers=layout, feature_group_count=groups
     )
 
 
 def classify(x, layer):
-    return jax.numpy.matmul(x.mean((1, 2)), layer[0], precision="highest") + layer[1]
+    return jax.numpy.matmul(x.mean((1, 2)), layer[0]) + layer[1]

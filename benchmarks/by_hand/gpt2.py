@@ -21,10 +21,9 @@ def empty_cache(size):
 @functools.partial(jax.jit, donate_argnums=1)
 def apply(weights, cache, ids, start):
     """The logits after each of `ids`, which begin at position `start`, and the cache with them in it."""
-    product = functools.partial(jnp.matmul, precision="highest")
 
     def dense(x, name):
-        return product(x, weights[f"{name}.weight"]) + weights[f"{name}.bias"]
+        return x @ weights[f"{name}.weight"] + weights[f"{name}.bias"]
 
     def norm(x, name):
         return jax.nn.standardize(x, epsilon=1e-5) * weights[f"{name}.weight"] + weights[f"{name}.bias"]
@@ -38,8 +37,8 @@ def apply(weights, cache, ids, start):
         k, v = (jax.lax.dynamic_update_slice(old, part, (0, start, 0)) for old, part in zip(past, new, strict=True))
         updated.append([k, v])
         seen = jnp.arange(k.shape[1]) <= positions[:, None]
-        shares = jax.nn.softmax(product(q, k.swapaxes(1, 2)) / FEATURES**0.5, where=seen)
-        x += dense(product(shares, v).swapaxes(0, 1).reshape(x.shape), f"{layer}.attn.c_proj")
+        shares = jax.nn.softmax(q @ k.swapaxes(1, 2) / FEATURES**0.5, where=seen)
+        x += dense((shares @ v).swapaxes(0, 1).reshape(x.shape), f"{layer}.attn.c_proj")
         x += dense(jax.nn.gelu(dense(norm(x, f"{layer}.ln_2"), f"{layer}.mlp.c_fc")), f"{layer}.mlp.c_proj")
     # With `x @ table.T`, XLA transposes the table at every token.
-    return jnp.einsum("tf,vf->tv", norm(x, "ln_f"), weights["wte.weight"], precision="highest"), updated
+    return jnp.einsum("tf,vf->tv", norm(x, "ln_f"), weights["wte.weight"]), updated

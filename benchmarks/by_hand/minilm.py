@@ -21,7 +21,7 @@ def read_weights(path):
 @jax.jit
 def apply(weights, input_ids, attention_mask, token_type_ids):
     def dense(x, name):
-        return jnp.matmul(x, weights[f"{name}.weight"], precision="highest") + weights[f"{name}.bias"]
+        return jnp.matmul(x, weights[f"{name}.weight"]) + weights[f"{name}.bias"]
 
     def norm(x, name):
         centred = x - x.mean(-1, keepdims=True)
@@ -38,8 +38,8 @@ def apply(weights, input_ids, attention_mask, token_type_ids):
             dense(x, f"{layer}.attention.self.{part}").reshape(batch, length, HEADS, -1).transpose(0, 2, 1, 3)
             for part in ("query", "key", "value")
         )
-        scores = jnp.matmul(q, k.swapaxes(-1, -2), precision="highest") / q.shape[-1] ** 0.5 + hidden
-        mixed = jnp.matmul(jax.nn.softmax(scores), v, precision="highest").transpose(0, 2, 1, 3).reshape(x.shape)
+        scores = jnp.matmul(q, k.swapaxes(-1, -2)) / q.shape[-1] ** 0.5 + hidden
+        mixed = jnp.matmul(jax.nn.softmax(scores), v).transpose(0, 2, 1, 3).reshape(x.shape)
         x = norm(x + dense(mixed, f"{layer}.attention.output.dense"), f"{layer}.attention.output")
         inner = dense(x, f"{layer}.intermediate.dense")
         inner = inner * 0.5 * (1 + jax.lax.erf(inner * 0.5**0.5))

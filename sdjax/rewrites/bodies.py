@@ -4,9 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from sdjax.rewrites.primitives import CONVOLUTION, POOLS
+from sdjax.rewrites.primitives import CONVOLUTION, POOLS, PRODUCT
 from sdjax.rewrites.target import Job
 from sdjax.rewrites.trace import REMATERIALISED, Equation, Trace, as_closed, flatten
+from sdjax.rewrites.vectors import drop_precision
 
 _BODIES = {"scan": "jaxpr", "while": "body_jaxpr", "cond": "branches", **dict.fromkeys(REMATERIALISED, "jaxpr")}
 _WORTH = (CONVOLUTION, *POOLS, *_BODIES)
@@ -15,9 +16,11 @@ _WORTH = (CONVOLUTION, *POOLS, *_BODIES)
 def in_bodies(trace: Trace, job: Job, optimise: Callable[[Trace, Job], Trace]) -> Trace:
     def body(jaxpr: Any) -> Any:
         closed = as_closed(jaxpr)
-        if closed.consts or not (inner := flatten(closed, job.final)).has(*_WORTH):
+        if closed.consts or not (old := flatten(closed, job.final)).has(*_WORTH, PRODUCT):
             return jaxpr
-        if (inner := optimise(inner, job)).constants:  # which a body may not have
+        # The other forms of products were no faster in a loop.
+        inner = optimise(old, job) if old.has(*_WORTH) else drop_precision(old, job)
+        if inner is old or inner.constants:  # which a body may not have
             return jaxpr
         return inner.closed() if closed is jaxpr else inner.closed().jaxpr
 

@@ -6,6 +6,7 @@ from typing import Any
 from jax import lax
 
 from sdjax.rewrites.editor import Editor, rewrite
+from sdjax.rewrites.panels import weight_matrix
 from sdjax.rewrites.primitives import PRODUCT, is_float32
 from sdjax.rewrites.target import Job
 from sdjax.rewrites.trace import Atom, Equation, Trace, Var, variables
@@ -25,9 +26,25 @@ def order_operands(trace: Trace, job: Job) -> Trace:
             return edit.transposed(x, equation.params["permutation"]) if edit.maker(x, "transpose") else None
         if not is_float32(equation) or max(atom.aval.size for atom in equation.invars) < _FEWEST_ELEMENTS:
             return None
-        return _of_a_vector(edit, equation) or (_over_rows(edit, equation, transposed) if job.final else None)
+        found = _weights_by_rows(edit, equation) or _of_a_vector(edit, equation)
+        return found or (_over_rows(edit, equation, transposed) if job.final else None)
 
     return rewrite(trace, job, rule, PRODUCT, "transpose")
+
+
+def _weights_by_rows(edit: Editor, equation: Equation) -> Atom | None:
+    """With AVX2, one row times a matrix of weights is fastest as the transpose times a column."""
+    x, w = equation.invars
+    if edit.job.target.processor != "avx2" or math.prod(x.aval.shape[:-1]) != 1 or w.aval.size >= _TOO_LARGE_TO_COPY:
+        return None
+    if (weights := weight_matrix(edit, equation)) is None:
+        return None
+    edit.note("weights on the left")
+    return edit.emit(_times_column, x, edit.transposed(weights, (1, 0)), precision=equation.params["precision"])
+
+
+def _times_column(x: Any, turned: Any, precision: Any) -> Any:
+    return lax.dot(turned, x.ravel(), precision=precision).reshape(*x.shape[:-1], -1)
 
 
 def _of_a_vector(edit: Editor, equation: Equation) -> Atom | None:

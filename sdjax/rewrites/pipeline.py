@@ -20,6 +20,7 @@ from sdjax.rewrites.subexpressions import merge_subexpressions
 from sdjax.rewrites.target import Job
 from sdjax.rewrites.trace import Trace
 from sdjax.rewrites.upsampling import split_into_phases
+from sdjax.rewrites.vectors import drop_precision
 from sdjax.rewrites.winograd import use_winograd
 
 Pass = Callable[[Trace, Job], Trace]
@@ -41,6 +42,7 @@ _MEASURED: list[Pass] = [
     merge_siblings,
     use_eigen,
     use_panels,
+    drop_precision,
 ]
 
 

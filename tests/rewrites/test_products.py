@@ -52,6 +52,16 @@ def test_products_without_wide_vectors(rows, rewrite, transposed):
 
 
 @pytest.mark.parametrize("processor", ["avx2"], indirect=True)
+@pytest.mark.parametrize("shape", [(200,), (1, 200), (1, 1, 200)])
+def test_one_row_meets_the_weights_on_the_left(shape):
+    rng, sd = np.random.default_rng(0), sdjax.SameDiff()
+    x, w = normal(rng, *shape), normal(rng, 200, 100)
+    y = sd.placeholder("x", shape) @ sd.var("w", w)
+    assert "weights on the left" in rewrites(sd, {})
+    assert_near(y.eval({"x": x}), x @ w)
+
+
+@pytest.mark.parametrize("processor", ["avx2"], indirect=True)
 @pytest.mark.parametrize("rows", [16, 200])
 def test_xla_makes_a_plain_product_of_the_form_that_asks_for_eigen(rows):
     sd = sdjax.SameDiff()
@@ -59,6 +69,19 @@ def test_xla_makes_a_plain_product_of_the_form_that_asks_for_eigen(rows):
     (forward,) = programs_of(sd, lambda: y.eval({"x": np.ones((rows, 256))}))
     text = forward.lowered.compile().as_text()
     assert " dot(" in text[text.index("ENTRY") :]
+
+
+@pytest.mark.parametrize("looped", [False, True])
+def test_a_product_with_a_vector_keeps_all_its_digits_without_its_precision(looped):
+    rng, sd = np.random.default_rng(0), sdjax.SameDiff(precision="highest")
+    x, w = normal(rng, 1, 1, 200), normal(rng, 200, 200)
+    rows, weights = sd.placeholder("x", x.shape), sd.var("w", w)
+    y = sd.scan(lambda state, row: (state, row @ weights), sd.constant(0), rows)[1] if looped else rows @ weights
+    (forward,) = programs_of(sd, lambda: y.eval({"x": x}))
+    assert "HIGHEST" not in forward.stablehlo
+    assert_near(y.eval({"x": x}), np.float64(x) @ w, 1e-6)
+    fn, params = sd.as_function([y])
+    assert "HIGHEST" in jax.jit(fn).lower(params, {"x": x}).as_text()
 
 
 def test_what_is_computed_twice_is_computed_once_and_signed_zeros_stay_apart():
