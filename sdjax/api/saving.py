@@ -18,12 +18,13 @@ from sdjax.api.tensors import flatten_names
 from sdjax.api.training import Training
 from sdjax.ir.errors import ArgumentError, ModelFileError, SdjaxError, UnknownNameError, did_you_mean, listing
 from sdjax.ir.graph import Value, VariableType
+from sdjax.ir.paths import as_path
 from sdjax.ir.stored import StoredModel, StoredTraining
 from sdjax.lowering.feeds import prepare
 from sdjax.lowering.sharding import to_host
 from sdjax.lowering.waiting import waiting
 from sdjax.serde import native
-from sdjax.serde.atomic import as_path, replacing
+from sdjax.serde.atomic import replacing
 from sdjax.serde.weights import can_hold, read_weights, write_weights
 from sdjax.train.config import from_plain, to_plain
 from sdjax.train.progress import Progress

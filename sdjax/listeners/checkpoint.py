@@ -6,7 +6,6 @@ import datetime
 import functools
 import io
 import math
-import os
 import re
 import time
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from sdjax.ir.errors import ArgumentError, GraphError, ModelNotFoundError, SaveError, count, listing, printable
+from sdjax.ir.paths import as_path
 from sdjax.listeners.processes import first_process_says, is_first_process
 from sdjax.listeners.protocol import At, Batch, Listener, Model
 from sdjax.listeners.records import Loss, LossCurve
@@ -47,9 +47,7 @@ class _OnFolder:
 
 
 def _folder(given: Any) -> Path:
-    if not isinstance(given, str | os.PathLike):
-        raise ArgumentError(f"expected the path of a folder, not {given!r}.")
-    return Path(os.path.expanduser(given))
+    return as_path(given, "the path of a folder")
 
 
 def _available(folder: Any, *, file_name_prefix: str | None = None) -> list[Checkpoint]:

@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from sdjax.ir.errors import ArgumentError, SaveError
+from sdjax.ir.paths import as_path
 
 
 def local_path(path: Any) -> Path:
     """An absolute path, so that a later change of directory does not move the log."""
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise ArgumentError(f"expected a path, not {path!r}.")
+    local = as_path(path, "a path")
     if "://" in os.fsdecode(path):
         raise ArgumentError(f"listeners write to local folders, and {path!r} is a URL.")
-    return Path(os.path.expanduser(os.fsdecode(path))).absolute()
+    return local.absolute()
 
 
 @contextlib.contextmanager

@@ -9,14 +9,9 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from sdjax.ir.errors import ArgumentError, SaveError
+from sdjax.ir.paths import as_path
 
 PARTIAL = ".sdjax-partial"  # how the name of an unfinished file ends
-
-
-def as_path(path: Any) -> Path:
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise ArgumentError(f"expected the path of a file, not {path!r}.")
-    return Path(os.path.expanduser(os.fsdecode(path)))
 
 
 @contextlib.contextmanager

@@ -7,7 +7,8 @@ import numpy as np
 
 from sdjax.ir.dtypes import SUPPORTED, HostArray
 from sdjax.ir.errors import DTypeError, ModelFileError, ModelNotFoundError, UnsupportedError
-from sdjax.serde.atomic import as_path, replacing
+from sdjax.ir.paths import as_path
+from sdjax.serde.atomic import replacing
 
 _CODES = "BOOL I8 I16 I32 I64 U8 U16 U32 U64 F16 BF16 F32 F64 C64 F8_E4M3 F8_E5M2"
 _NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64 complex64"

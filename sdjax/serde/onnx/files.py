@@ -8,8 +8,9 @@ import onnx
 
 from sdjax.ir.dtypes import STRING, HostArray
 from sdjax.ir.errors import ArgumentError, SaveError
+from sdjax.ir.paths import as_path
 from sdjax.ir.stored import StoredModel
-from sdjax.serde.atomic import as_path, replacing
+from sdjax.serde.atomic import replacing
 from sdjax.serde.onnx.model import build_model
 from sdjax.serde.onnx.tensors import bare_tensor, raw_data, tensor_proto
 
