@@ -24,6 +24,7 @@ import sdjax
 from benchmarks import kernels, models, networks
 from benchmarks.tables import LEGEND, report
 from benchmarks.timing import Skip, race, require, settings
+from sdjax.kernels.backends import HAS_TRITON
 
 ROOT = Path(__file__).parents[1]
 SIZES = {"minilm": [(1, 32), (16, 128), (32, 512)], "resnet50": [(1, 3, 224, 224), (32, 3, 224, 224)]}
@@ -104,6 +105,8 @@ def race_model(name):
 def tune():
     if jax.default_backend() != "gpu":
         raise Skip("it needs a GPU")
+    if not HAS_TRITON:
+        raise Skip("it needs jax 0.12.1 or older, which has Triton")
     kernels.tune()
 
 

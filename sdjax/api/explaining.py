@@ -10,6 +10,7 @@ from sdjax.api.summary import Text, columns
 from sdjax.api.tensors import flatten_names
 from sdjax.ir.errors import ArgumentError, did_you_mean, listing
 from sdjax.ir.graph import Value
+from sdjax.kernels.backends import BACKENDS
 from sdjax.kernels.custom import read_platforms
 from sdjax.lowering.explain import ExplainedNode, explain, platform_of
 from sdjax.lowering.plan import Plan
@@ -108,7 +109,9 @@ def _kernel_name(given: Any) -> str:
 
 def _table(nodes: Mapping[str, ExplainedNode], platform: str, heading: str, rewrites: Rewrites) -> str:
     kernels = sum(node.implementation == "kernel" for node in nodes.values())
-    note = ", which a CPU interprets" if kernels and platform == "cpu" else ""
+    note = ""
+    if kernels and BACKENDS.get(platform) == "interpreter":
+        note = ", which a CPU interprets" if platform == "cpu" else ", interpreted unless written for Mosaic GPU"
     rows = [("name", "op", "runs as", "why")]
     lines = columns(rows + [(name, node.op, node.implementation, node.reason) for name, node in nodes.items()])
     made = (

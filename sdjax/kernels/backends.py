@@ -4,9 +4,10 @@ jax     `pallas_call` on a GPU
 0.10    Mosaic GPU, unless it is given Triton's `CompilerParams`
 0.11    The same, but both routes warn as deprecated, and `pl.dot` does too
 0.12    Triton alone, which still warns. `pl.dot` is gone, and lowering needs a GPU or an `AbstractDevice`.
+0.12.2  The interpreter alone. Mosaic GPU takes only kernels that are written for its own entry point.
 
-So kernels always name Triton, multiply with `dot`, and load blocks whose sizes are powers of two. They pad their
-operands to whole blocks, because Triton masks a block that crosses an array's end only in the newest versions.
+So kernels name Triton where JAX has it, multiply with `dot`, and load blocks whose sizes are powers of two. They pad
+their operands to whole blocks, because Triton masks a block that crosses an array's end only in its last versions.
 """
 
 import functools
@@ -21,7 +22,10 @@ from jax import Array, lax
 
 Backend: TypeAlias = Literal["interpreter", "triton", "mosaic"]
 
-BACKENDS: dict[str, Backend] = {"cpu": "interpreter", "cuda": "triton", "rocm": "triton", "tpu": "mosaic"}
+GPUS = ("cuda", "rocm")
+HAS_TRITON = jax.__version_info__ < (0, 12, 2)
+_ON_GPUS: Backend = "triton" if HAS_TRITON else "interpreter"
+BACKENDS: dict[str, Backend] = {"cpu": "interpreter", "cuda": _ON_GPUS, "rocm": _ON_GPUS, "tpu": "mosaic"}
 # Differentiating a scan inlines the `custom_jvp` functions in its body, so the next derivative ignores their rules.
 SCAN_DROPS_RULES = jax.__version_info__ < (0, 12, 1)
 

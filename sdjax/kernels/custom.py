@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from sdjax.ir.errors import ArgumentError, GraphError, listing
-from sdjax.kernels.backends import BACKENDS, Backend, launch, launch_padded, on_any_platform, pl
+from sdjax.kernels.backends import BACKENDS, GPUS, Backend, launch, launch_padded, on_any_platform, pl
 from sdjax.kernels.derivatives import with_rules
 
 
@@ -26,7 +26,8 @@ def pallas_kernel(
 ) -> Any:
     """Make a JAX function of the Pallas kernel `body(*operand_refs, *result_refs, *scratch_refs, **attributes)`.
 
-    It goes through Triton on a GPU and Mosaic on a TPU, and is interpreted on a CPU. `custom_op` makes an op of it.
+    It goes through Triton on a GPU and Mosaic on a TPU. It is interpreted on a CPU, and on a GPU from jax 0.12.2 on,
+    which has no Triton. `custom_op` makes an op of it.
 
     The options are those of `pallas_call`. Each but the last may also be a function, which gets the operands, as
     `jax.ShapeDtypeStruct`s, and the attributes that it names.
@@ -47,7 +48,7 @@ def pallas_kernel(
 
 def read_platforms(names: Any) -> frozenset[str]:
     """JAX's names for one platform or several, of which "gpu" stands for both kinds."""
-    known = {"gpu": ("cuda", "rocm")} | {platform: (platform,) for platform in BACKENDS}
+    known = {"gpu": GPUS} | {platform: (platform,) for platform in BACKENDS}
     try:
         return frozenset(p for name in ([names] if isinstance(names, str) else names) for p in known[name.lower()])
     except (AttributeError, KeyError, TypeError):

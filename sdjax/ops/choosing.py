@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 from jax import lax
 
-from sdjax.kernels.backends import BACKENDS
+from sdjax.kernels.backends import BACKENDS, GPUS, HAS_TRITON
 from sdjax.ops.context import Requirement, current
 from sdjax.ops.problems import shape_problem
 from sdjax.ops.registry import Op
@@ -26,6 +26,7 @@ class Kernel:
         refusal: Given a platform and those arguments: why it cannot take them, or None. Without it, it takes all.
         platforms: Where it runs without being asked for.
         only: The op has no other implementation.
+        needs_triton: Only Triton compiles it for a GPU. A user's function may call Mosaic GPU instead.
     """
 
     name: str
@@ -33,6 +34,7 @@ class Kernel:
     refusal: Callable[..., str | None] | None = None
     platforms: frozenset[str] = frozenset()
     only: bool = False
+    needs_triton: bool = True
 
 
 KERNELS: dict[str, Kernel] = {}  # by the name of the op
@@ -51,6 +53,8 @@ def choose(kernel: Kernel | None, setting: Setting, platform: str, refusal: str 
         return Choice(True, "the kernel is its only implementation")
     if setting is False:
         return Choice(False, "sd.kernels is False")
+    if kernel.needs_triton and platform in GPUS and not HAS_TRITON:
+        return Choice(False, f"jax {jax.__version__} could only interpret its kernel on a GPU; 0.12.1 compiles it")
     declared = platform in kernel.platforms
     if not (declared or setting is True or (setting and kernel.name in setting)):
         return Choice(False, f"its kernel is opt-in on {platform}: sd.kernels = [{kernel.name!r}]")

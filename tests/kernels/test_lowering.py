@@ -1,18 +1,32 @@
 """What is chosen, what `explain` says of it, and what is found in the programs for other platforms."""
 
+import importlib.util
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
 import sdjax
-from sdjax.kernels.backends import launch_padded
+from sdjax.kernels.backends import HAS_TRITON, launch_padded
 from tests.kernels import ops
-from tests.kernels.support import BFLOAT16, TRITON, assert_close, graph_of, kernel_calls, lowered, normal
+from tests.kernels.support import (
+    BFLOAT16,
+    TRITON,
+    assert_close,
+    graph_of,
+    implementations,
+    kernel_calls,
+    lowered,
+    normal,
+)
 
 X = normal(16, 128)
 ATTENTION = {"attention_attend", "attention_to_queries", "attention_to_keys"}
-platforms = pytest.mark.parametrize("platform", ["cuda", "tpu"])
+with_triton = pytest.mark.skipif(not HAS_TRITON, reason="this jax has no Triton")
+without_triton = pytest.mark.skipif(HAS_TRITON, reason="this jax has Triton")
+platforms = pytest.mark.parametrize("platform", [pytest.param("cuda", marks=with_triton), "tpu"])
 
 
 def calls_of_gradient(sd, arrays, platform):
@@ -82,12 +96,13 @@ def on_tpu():
     [
         (None, "tpu", 16, "kernel", "declared for tpu"),
         (None, "tpu", 15, "lax", "its when= is false"),
-        (None, "cuda", 16, "lax", "opt-in on cuda: sd.kernels = ['custom.snake_on_tpu']"),
+        pytest.param(None, "cuda", 16, "lax", "on cuda: sd.kernels = ['custom.snake_on_tpu']", marks=with_triton),
         (False, "tpu", 16, "lax", "sd.kernels is False"),
-        (True, "cuda", 16, "kernel", "sd.kernels asks for it"),
-        (True, "cuda", 15, "lax", "its when= is false"),
-        ("snake_on_tpu", "cuda", 16, "kernel", "sd.kernels asks for it"),
-        (["sru"], "cuda", 16, "lax", "opt-in"),
+        pytest.param(True, "cuda", 16, "kernel", "sd.kernels asks for it", marks=with_triton),
+        pytest.param(True, "cuda", 16, "lax", "could only interpret its kernel", marks=without_triton),
+        (True, "cpu", 15, "lax", "its when= is false"),
+        pytest.param("snake_on_tpu", "cuda", 16, "kernel", "sd.kernels asks for it", marks=with_triton),
+        (["sru"], "cpu", 16, "lax", "opt-in"),
         (["sru"], "tpu", 16, "kernel", "declared for tpu"),
     ],
 )
@@ -114,6 +129,27 @@ def test_an_only_kernel_cannot_be_switched_off(platform):
     assert calls_of_gradient(sd, {"x": X}, platform) == {"snake_forward"}
 
 
+def test_triton_is_named_where_jax_has_it():
+    assert (importlib.util.find_spec("jax.experimental.pallas.triton") is not None) == HAS_TRITON
+
+
+@without_triton
+def test_without_triton_a_gpu_interprets_only_the_kernels_that_have_no_twin():
+    sd = snake_graph(ops.kernel_only)
+    assert "1 of them as Pallas kernels, interpreted" in sd.explain(platform="cuda")
+    assert calls_of_gradient(sd, {"x": X}, "cuda") == set()
+    arrays = {"x": normal(3, 50, 11), "weights": normal(150, 50)}
+    for sd, feeds in [(snake_graph(ops.both), {"x": X}), (graph_of("sru", arrays, True), arrays)]:
+        assert implementations(sd, feeds, "cuda") == {"lax"} and implementations(sd, feeds, "tpu") == {"kernel"}
+
+
+def test_a_kernel_with_its_own_entry_point_needs_no_triton():
+    op = sdjax.custom_op(jnp.cos, name="own_entry", kernel=lambda x: jnp.sin(x + np.pi / 2), platforms="gpu")
+    text = lowered(lambda x: snake_graph(op).as_function()[0]({}, {"x": x}), "cuda", X)
+    assert "stablehlo.sine" in text
+
+
+@with_triton
 def test_ragged_operands_are_padded_for_triton():
     text = lowered(ops.snake_forward, "cuda", X[:13])
     (call,) = (line for line in text.splitlines() if TRITON in line)
@@ -136,7 +172,7 @@ def test_a_function_that_calls_a_kernel_counts_as_one():
     assert snake_graph(ops.function_only).explain().nodes["y0"].implementation == "lax"
 
 
-@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
+@pytest.mark.parametrize("platform", ["cpu", pytest.param("cuda", marks=with_triton), "tpu"])
 def test_built_in_kernels_are_opt_in_everywhere(platform):
     arrays = dict.fromkeys(["queries", "keys", "values"], normal(1, 1, 4, 4))
     sd = graph_of("scaled_dot_product_attention", arrays, None)
@@ -144,6 +180,7 @@ def test_built_in_kernels_are_opt_in_everywhere(platform):
     assert "pallas_call" not in str(jax.make_jaxpr(sd.as_function()[0])({}, arrays))
 
 
+@with_triton
 def test_a_kernel_can_suit_one_platform_and_not_another():
     arrays = {"x": normal(1, 1, 5000), "weights": normal(3, 1)}
     sd = graph_of("sru", arrays, True)
