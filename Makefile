@@ -69,8 +69,8 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 # The extras that another one includes need no install of their own.
-WITHIN_test := demo notebooks
-WITHIN_dev := demo docs notebooks test
+WITHIN_test := demo
+WITHIN_dev := demo docs test
 $(addprefix $(VENV)/.,demo docs notebooks test dev test-torch test-tensorflow): $(VENV)/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	@touch $@ $(addprefix $(VENV)/.,$(WITHIN_$*))

@@ -1,6 +1,7 @@
 """The notebooks run. Each ends in checks of its own results."""
 
 import re
+from importlib.metadata import version
 
 import nbformat
 import pytest
@@ -16,7 +17,9 @@ def code_cells(notebook):
 
 
 @each_notebook
-def test_it_runs_and_its_checks_pass(path):
+def test_it_runs_and_its_checks_pass(path, request):
+    if "other-jax-code" in path.name and (version("jax"), version("flax")) == ("0.12.2", "0.12.12"):
+        request.applymarker(pytest.mark.xfail(reason="this Flax cannot import flax.nnx on this jax"))
     if "minilm" in path.name:
         for file in ("onnx/model.onnx", "tokenizer.json"):
             downloaded("Xenova/all-MiniLM-L6-v2", file)

@@ -129,12 +129,12 @@ def test_a_query_that_sees_no_key_gives_what_its_spelling_gives(guarded, blind):
     assert np.isfinite(y[1]).all()
 
 
-def test_spelled_out_attention_reaches_the_kernel_on_a_gpu_only_if_that_is_chosen():
+def test_spelled_out_attention_reaches_the_kernel_on_an_accelerator_only_if_that_is_chosen():
     sd, feeds = attention(), {"x": X, "mask": MASK}
-    assert "attention recognised" not in sd.explain(feeds, platform="cuda").rewrites
+    assert "attention recognised" not in sd.explain(feeds, platform="tpu").rewrites
     wanted = sd["y"].eval(feeds)
     sd.kernels = ["attention"]
-    assert sd.explain(feeds, platform="cuda").rewrites["attention recognised"] == ["y"]
+    assert sd.explain(feeds, platform="tpu").rewrites["attention recognised"] == ["y"]
     with sd.record_programs() as programs:
         assert_near(sd["y"].eval(feeds), wanted)
     assert "pallas_call" in str(programs[-1].jaxpr)

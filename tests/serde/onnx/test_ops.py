@@ -80,7 +80,7 @@ def test_some_case_of_each_op_exports_and_matches(op):
 @for_cases(cases=EXACT, sample=False)
 @pytest.mark.parametrize(("open_sizes", "opset"), [(False, 20), (True, 20), (False, 9), (True, 11), (False, 13)])
 def test_each_case_matches_or_is_refused(case, open_sizes, opset, request):
-    if open_sizes and request.node.name.endswith(("-pad-4]", "-split_v-2]")):
+    if open_sizes and request.node.name.endswith(("-pad-4]", "-20-split_v-2]")):
         request.applymarker(pytest.mark.xfail(reason="no dtype is inferred where fed sizes have an open length too"))
     check(case, open_sizes=open_sizes, opset=opset)
 
