@@ -19,6 +19,12 @@ def missing(reason):
     pytest.skip(reason)
 
 
+def every(step, cases):
+    """Parameters of which `make test` takes the first and then one in `step`. A tuple is several arguments."""
+    rows = (case if isinstance(case, tuple) else (case,) for case in cases)
+    return [pytest.param(*row, marks=[pytest.mark.full] * bool(n % step)) for n, row in enumerate(rows)]
+
+
 def corpus_folder():
     return Path(os.environ.get("SDJAX_CORPUS", Path(__file__).parents[2] / "shared" / "data"))
 

@@ -24,6 +24,7 @@ def run(folder, rows=1, **options):
     np.testing.assert_allclose(found, X.repeat(rows, 0) @ sd["w"].value, atol=1e-5)
 
 
+@pytest.mark.full
 def test_processes_that_write_at_once_serve_a_later_one(tmp_path):
     def start():
         return program("tests.lowering.test_disk_cache", tmp_path, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)

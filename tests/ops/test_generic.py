@@ -230,7 +230,7 @@ def test_random_ops_have_their_distribution_and_follow_the_seed(case):
     np.testing.assert_array_equal(draws(seed=0, runs=1)[0][0], first[0])
 
 
-@for_cases(lambda case: case.random and case.batchable, cases=EVERY_CASE)
+@for_cases(lambda case: case.random and case.batchable, sample=False, cases=EVERY_CASE)
 def test_random_ops_under_jit_and_vmap_in_32_bits(case):
     sd, results, feeds = case.build(case.arrays)
     fn, params = sd.as_function(results, narrow=True, training=True)

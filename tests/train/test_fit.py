@@ -8,7 +8,7 @@ import pytest
 from scipy import special
 
 import sdjax
-from tests.support import batches, classifier
+from tests.support import batches, classifier, every
 
 DATA = batches()
 
@@ -56,7 +56,7 @@ UPDATERS = {
 }
 
 
-@pytest.mark.parametrize("name", UPDATERS)
+@pytest.mark.parametrize("name", every(3, UPDATERS))
 def test_any_optax_updater_matches_a_hand_written_loop(name):
     sd = trainable(UPDATERS[name]())
     params = {"w": sd["w"].value, "b": sd["b"].value}

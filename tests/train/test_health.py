@@ -4,7 +4,7 @@ import pytest
 
 import sdjax
 from sdjax.listeners import Listener, ScoreListener
-from tests.support import batches, network, variables_of
+from tests.support import batches, every, network, variables_of
 
 DATA = batches()
 
@@ -25,7 +25,7 @@ class Watching(Listener):
         assert np.isfinite(update).all()
 
 
-@pytest.mark.parametrize(("position", "listeners"), [(1, []), (3, []), (0, [Watching()])])
+@pytest.mark.parametrize(("position", "listeners"), every(2, [(1, []), (3, []), (0, [Watching()])]))
 def test_a_bad_batch_harms_nothing(position, listeners):
     sd, expected = trainable(), trainable()
     with pytest.raises(sdjax.NonFiniteError, match=f"the loss .* at iteration {position}, .* the feed 'x' holds nan"):
@@ -35,7 +35,7 @@ def test_a_bad_batch_harms_nothing(position, listeners):
     np.testing.assert_equal(variables_of(sd), variables_of(expected))
 
 
-@pytest.mark.parametrize("position", [0, 5, 6, 7, 10, 18])
+@pytest.mark.parametrize("position", every(3, [0, 5, 6, 7, 10, 18]))
 def test_a_fault_is_found_wherever_it_falls_among_steps_that_are_judged_late(position):
     data, (sd, expected) = DATA * 5, (trainable(), trainable())
     with pytest.raises(sdjax.NonFiniteError, match=f"at iteration {position},"):
@@ -71,7 +71,7 @@ def test_without_the_check_the_weights_are_lost():
     assert sd.training_config.iteration_count == 4 and np.isnan(sd["w"].value).any()
 
 
-@pytest.mark.parametrize(("position", "listeners"), [(1, []), (3, []), (1, [Watching()])])
+@pytest.mark.parametrize(("position", "listeners"), every(3, [(1, []), (3, []), (1, [Watching()])]))
 @pytest.mark.parametrize(
     "updater",
     [optax.apply_if_finite(optax.adam(0.1), 5), optax.chain(optax.zero_nans(), optax.sgd(0.1, momentum=0.9))],

@@ -8,7 +8,7 @@ from jax.sharding import PartitionSpec as P
 import sdjax
 from sdjax.evaluation import Evaluation
 from sdjax.listeners import CheckpointListener, Listener
-from tests.support import assert_close, batches, network, program, variables_of
+from tests.support import assert_close, batches, every, network, program, variables_of
 
 DATA = [*batches(count=3, size=16), *batches(count=1, size=6, seed=1)]  # the last does not divide by four
 X = DATA[0][0]
@@ -36,7 +36,7 @@ def shard_shapes(array):
     return {shard.data.shape for shard in array.addressable_shards}
 
 
-@pytest.mark.parametrize("watched", [False, True])
+@pytest.mark.parametrize("watched", every(2, [False, True]))
 def test_weights_and_their_state_are_sharded_and_come_back(alone, mesh, watched):
     class Looking(Listener):
         pre_update = (lambda *_: None) if watched else None
@@ -108,6 +108,7 @@ def test_eight_devices(alone, tmp_path):
     assert_all_like(alone, tmp_path, ["whole-None"])
 
 
+@pytest.mark.full
 def test_two_processes(alone, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import sdjax
-from tests.support import corpus
+from tests.support import corpus, every
 
 SAMPLE = "gpt2_past detector_nms scripted_loop scripted_if mlp_float64 mlp_external_data sklearn_random_forest"
 OTHERS = (
@@ -51,7 +51,7 @@ def test_outputs_at_two_shapes_and_gradient(folder, index, name):
         assert sd[key].shape is None or all(a in (None, b) for a, b in zip(sd[key].shape, result.shape, strict=True))
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", every(10, f"{SAMPLE} {OTHERS}".split()))
 def test_after_a_save_and_a_load(folder, index, name, tmp_path):
     sdjax.load(folder / name / "model.onnx").save(tmp_path / "m.sdjax")
     check(sdjax.load(tmp_path / "m.sdjax"), index[name], np.load(folder / name / "arrays.npz"))

@@ -7,11 +7,11 @@ import pytest
 
 import sdjax
 from tests.importers.tensorflow.corpus import archive, arrays_of, assert_matches, cases_of
+from tests.support import every
 
 MODELS = "tf_models.zip"
 CASES = {case["name"]: case for case in cases_of(MODELS)}
 RECURRENT = ["keras3_lstm", "tfkeras_bigru_masked", "module_tensor_array", "frozen_conv_lstm"]
-SLOW = {"keras3_mobilenet_v2", "keras3_transformer", "tfkeras_bigru_masked"}
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +47,7 @@ def test_model(folder, name):
     check(sd, case, arrays_of(MODELS, case))
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.full] * (name in SLOW)) for name in CASES])
+@pytest.mark.parametrize("name", every(6, CASES))
 def test_model_after_a_save_and_a_load(folder, name, tmp_path):
     load(folder, CASES[name]).save(tmp_path / "model.sdjax")
     check(sdjax.load(tmp_path / "model.sdjax"), CASES[name], arrays_of(MODELS, CASES[name]))
