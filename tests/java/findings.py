@@ -77,8 +77,8 @@ CASES = _by_entry(
     {
         "written as it is outside training": "randomized_relu-1 dropout-0 dropout-1",
         "Java skips NaN": "maximum-5 amin_pairwise-2 reduce_max-6 max_pooling2d-3 unique-2 sort-1 argsort-1 top_k-4 "
-        "top_k-5 in_top_k-2",
-        "Java gives another number for what is not finite, or for 0 / 0": "remainder-1 count_not_close-0 log_loss-2 "
+        "top_k-5",
+        "Java gives another number for what is not finite, or for 0 / 0": "remainder-1 log_loss-2 "
         "variance-3 fake_quant_with_min_max_vars-2",
         "it overflows in Java": "amax_pairwise-1 amin_pairwise-1 eps_equals-1 clip_by_norm-2 random_uniform-1 amin-2 "
         "iamax-0 iamin-0 unsorted_segment_max-1",
