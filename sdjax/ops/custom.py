@@ -44,7 +44,7 @@ def register(definition: Definition, platforms: frozenset[str], *, replace: bool
     KERNELS.pop(name, None)
     if only or definition.kernel is not None:
         by_kernel = rule if only else bound(definition.by_kernel)
-        needs_triton = only or isinstance(definition.kernel, PallasKernel)
+        needs_triton = isinstance(definition.kernel, PallasKernel)
         KERNELS[name] = Kernel(name, by_kernel, refusal if definition.when else None, platforms, only, needs_triton)
     for graph in list(LIVE) if earlier else ():
         if any(node.op == name for node in graph.nodes):

@@ -96,7 +96,9 @@ def on_tpu():
     [
         (None, "tpu", 16, "kernel", "declared for tpu"),
         (None, "tpu", 15, "lax", "its when= is false"),
-        pytest.param(None, "cuda", 16, "lax", "on cuda: sd.kernels = ['custom.snake_on_tpu']", marks=with_triton),
+        pytest.param(
+            None, "cuda", 16, "lax", "opt-in on cuda: sd.kernels = ['custom.snake_on_tpu']", marks=with_triton
+        ),
         (False, "tpu", 16, "lax", "sd.kernels is False"),
         pytest.param(True, "cuda", 16, "kernel", "sd.kernels asks for it", marks=with_triton),
         pytest.param(True, "cuda", 16, "lax", "could only interpret its kernel", marks=without_triton),

@@ -16,6 +16,7 @@ from sdjax import listeners as ls
 from sdjax.listeners.files import GrowingFile
 from tests.listeners.small import BATCHES, FEEDS, FORWARD, W, classifier, forward, steps
 from tests.ops.harness import all_cases
+from tests.support import every
 
 BOTH_WAYS = FORWARD + [f"{name}-grad" for name in reversed(FORWARD)]
 
@@ -149,9 +150,7 @@ def test_reproducing_odd_values_and_a_branch(capsys):
 _CASES = {case.op: case for case in all_cases() if not (case.random or case.training or case.call)}
 
 
-@pytest.mark.parametrize(
-    "op", [pytest.param(op, marks=[pytest.mark.full] * bool(i % 25)) for i, op in enumerate(sorted(_CASES))]
-)
+@pytest.mark.parametrize("op", every(25, sorted(_CASES)))
 def test_every_op_is_reproduced(op, capsys):
     sd, results, feeds = _CASES[op].build(_CASES[op].arrays)
     expected = sd.output(feeds, results, listeners=[ls.ExecDebuggingListener("reproduce")])

@@ -9,7 +9,7 @@ import sdjax
 from sdjax.api.methods import methods_of
 from tests.ops.harness import all_cases
 from tests.ops.test_generic import assert_results, reference
-from tests.support import corpus_folder, missing
+from tests.support import corpus_folder, every, missing
 
 SHEETS = corpus_folder().parent / "samediff"
 FIRST_CASES = {case.op: case for case in reversed(all_cases())}
@@ -23,7 +23,7 @@ def rows(file, describe):
         return [None]
     with (SHEETS / file).open(encoding="utf-8") as sheet:
         found = list(dict.fromkeys(item for row in csv.DictReader(sheet) for item in describe(row)))
-    return [pytest.param(item, marks=[pytest.mark.full] if n % 10 else []) for n, item in enumerate(found)]
+    return every(10, found)
 
 
 METHODS = rows("ops.csv", lambda row: [f"{row['namespace'].replace('base', 'sd')}.{row['python_name']}"])
