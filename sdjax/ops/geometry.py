@@ -32,6 +32,12 @@ def need_rank(x: Array, least: int, most: int | None = None) -> None:
         raise shape_problem(f"needs a rank of {wanted}, but {{}} has rank {x.ndim}", x)
 
 
+def need_split(x: Array, channels: int, groups: int, kind: str = "groups") -> None:
+    """Refuse a number of groups that does not divide the `channels` of `x`."""
+    if groups < 1 or channels % groups:
+        raise shape_problem(f"cannot split the {channels} channels of {{}} into {groups} {kind}", x)
+
+
 def need_sizes(sizes: Sequence[int]) -> None:
     """Refuse a requested shape that has a negative size."""
     if any(size < 0 for size in sizes):

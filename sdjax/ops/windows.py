@@ -9,7 +9,7 @@ import numpy as np
 
 from sdjax.ir.enums import Choice
 from sdjax.ir.errors import ArgumentError
-from sdjax.ops.geometry import need_rank
+from sdjax.ops.geometry import need_rank, need_split
 from sdjax.ops.problems import Problem, shape_problem
 from sdjax.ops.signature import Array, Ints
 
@@ -189,6 +189,21 @@ def window_on(sizes: Ints, kernel: Ints, stride: Ints, dilation: Ints, padding: 
     window = window_of(len(sizes), kernel, stride, dilation, PaddingMode.SAME if isinstance(padding, str) else padding)
     pads = window.pads(sizes)
     return window._replace(padding=tuple((b, a) for a, b in pads) if padding == "same_lower" else pads)
+
+
+def need_channels(
+    x: Array, weights: Array, groups: int, filters: int, wanted: int, layout: Layout | None = None
+) -> None:
+    """Refuse a convolution unless its `filters` split into the groups and `x` has `wanted` channels.
+
+    With no `layout`, x is [batch, channels, ...].
+    """
+    if groups < 1:
+        raise Problem(ArgumentError, f"needs 1 or more groups, not {groups}")
+    need_split(weights, filters, groups)
+    axis, read = (1, "") if layout is None else (layout.channel, f", read as {layout.format.name},")
+    if x.shape[axis] != wanted:
+        raise shape_problem(f"cannot convolve {{}}{read} with {{}}: {x.shape[axis]} channels != {wanted}", x, weights)
 
 
 def need_fit(x: Array, window: Window) -> Ints:

@@ -8,7 +8,17 @@ from sdjax.ops.geometry import need_rank
 from sdjax.ops.problems import Problem, shape_problem
 from sdjax.ops.registry import op
 from sdjax.ops.signature import Array, Float, Ints, Static
-from sdjax.ops.windows import DataFormat, Layout, Padding, PaddingMode, WeightsFormat, layout_of, per_axis, window_of
+from sdjax.ops.windows import (
+    DataFormat,
+    Layout,
+    Padding,
+    PaddingMode,
+    WeightsFormat,
+    layout_of,
+    need_channels,
+    per_axis,
+    window_of,
+)
 
 
 def _kernel_first(weights: Array, weights_format: WeightsFormat, layout: Layout) -> Array:
@@ -18,22 +28,6 @@ def _kernel_first(weights: Array, weights_format: WeightsFormat, layout: Layout)
     if weights_format is WeightsFormat.YXIO:
         return weights
     return xp.moveaxis(weights, (1 if weights_format is WeightsFormat.OIYX else -1, 0), (-2, -1))
-
-
-def _need_channels(x: Array, weights: Array, layout: Layout, wanted: int) -> None:
-    if (channels := x.shape[layout.channel]) != wanted:
-        raise shape_problem(
-            f"cannot convolve {{}}, read as {layout.format.name}, with {{}}: {channels} channels != {wanted}",
-            x,
-            weights,
-        )
-
-
-def _need_groups(weights: Array, channels: int, groups: int) -> None:
-    if groups < 1:
-        raise Problem(ArgumentError, f"needs 1 or more groups, not {groups}")
-    if channels % groups:
-        raise shape_problem(f"cannot split the {channels} channels of {{}} into {groups} groups", weights)
 
 
 def _axes(layout: Layout) -> lax.ConvDimensionNumbers:
@@ -64,8 +58,7 @@ def _convolve(
     *kernel, inputs, outputs = filters.shape
     if groups is None:
         filters, groups, inputs = filters.reshape(*kernel, 1, inputs * outputs), inputs, 1
-    _need_groups(weights, filters.shape[-1], groups)
-    _need_channels(x, weights, layout, inputs * groups)
+    need_channels(x, weights, groups, filters.shape[-1], inputs * groups, layout)
     window = window_of(len(kernel), tuple(kernel), *sliding)
     pads = window.fitted(x, layout)
     result = lax.conv_general_dilated(x, filters, window.stride, pads, None, window.dilation, _axes(layout), groups)
@@ -86,8 +79,7 @@ def _deconvolve(
     """The transpose of `_convolve`, as a map of its x, for the same weights and attributes."""
     filters = _kernel_first(weights, weights_format, layout)
     *kernel, outputs, inputs = filters.shape
-    _need_groups(weights, inputs, groups)
-    _need_channels(x, weights, layout, inputs)
+    need_channels(x, weights, groups, inputs, inputs, layout)
     window, counts = window_of(len(kernel), tuple(kernel), *sliding), layout.sizes(x.shape)
     if output_shape is None:
         extra = per_axis(output_padding, len(kernel), "output_padding", least=0)

@@ -5,26 +5,20 @@ from typing import Literal
 import jax.numpy as jnp
 from jax import lax
 
-from sdjax.ir.errors import ArgumentError
 from sdjax.ops.context import widened
 from sdjax.ops.families.activations import swish
 from sdjax.ops.geometry import need_rank, need_shape
-from sdjax.ops.problems import Problem, shape_problem
+from sdjax.ops.problems import shape_problem
 from sdjax.ops.registry import op
 from sdjax.ops.signature import Array, Float, Ints, Number
-from sdjax.ops.windows import SidedPadding, need_fit, per_axis, window_on
+from sdjax.ops.windows import SidedPadding, need_channels, need_fit, per_axis, window_on
 
 
 def need_filters(x: Array, weights: Array, groups: int, *, transposed: bool = False) -> None:
     """Refuse weights that do not suit the channels of `x`."""
     need_rank(x, 3)
     need_rank(weights, x.ndim, x.ndim)
-    if groups < 1:
-        raise Problem(ArgumentError, f"needs 1 or more groups, not {groups}")
-    if len(weights) % groups:
-        raise shape_problem(f"cannot split the {len(weights)} filters of {{}} into {groups} groups", weights)
-    if x.shape[1] != (wanted := len(weights) if transposed else weights.shape[1] * groups):
-        raise shape_problem(f"cannot convolve {{}} with {{}}: {x.shape[1]} channels != {wanted}", x, weights)
+    need_channels(x, weights, groups, len(weights), len(weights) if transposed else weights.shape[1] * groups)
 
 
 def add_channel_bias(x: Array, bias: Array | None) -> Array:

@@ -12,7 +12,7 @@ from sdjax.ir.dtypes import is_float
 from sdjax.ops.context import widened
 from sdjax.ops.families.convolutions_nd import add_channel_bias, need_filters
 from sdjax.ops.filters import cubic_kernel
-from sdjax.ops.geometry import need_rank, need_shape, need_sizes
+from sdjax.ops.geometry import need_rank, need_shape, need_sizes, need_split
 from sdjax.ops.problems import shape_problem
 from sdjax.ops.registry import op
 from sdjax.ops.signature import Array, Float, Ints, Ordered, OwnFloat, Static
@@ -118,8 +118,7 @@ def deformable_conv(
     """
     need_filters(x, weights, groups)
     (batch, channels), sizes, rank = x.shape[:2], x.shape[2:], x.ndim - 2
-    if offset_groups < 1 or channels % offset_groups:
-        raise shape_problem(f"cannot split the {channels} channels of {{}} into {offset_groups} offset groups", x)
+    need_split(x, channels, offset_groups, "offset groups")
     window = window_on(sizes, weights.shape[2:], stride, dilation, padding)
     counts = need_fit(x, window)
     cells, windows, planes = math.prod(window.kernel), math.prod(counts), batch * offset_groups

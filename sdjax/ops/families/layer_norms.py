@@ -10,8 +10,8 @@ from sdjax.ops.context import widened
 from sdjax.ops.families.arithmetic import ratio
 from sdjax.ops.families.distances import norm2, root
 from sdjax.ops.families.normalization import damped_by_neighbours, mean_and_variance
-from sdjax.ops.geometry import need_rank, need_shape, one_axis, some_axes, stretches_to
-from sdjax.ops.problems import Problem, shape_problem
+from sdjax.ops.geometry import need_rank, need_shape, need_split, one_axis, some_axes, stretches_to
+from sdjax.ops.problems import Problem
 from sdjax.ops.registry import op
 from sdjax.ops.signature import Array, Axes, Float, OwnFloat
 
@@ -75,8 +75,8 @@ def instance_norm(x: Float, gain: Float, bias: Float, *, groups: int | None = No
     """
     need_rank(x, 2)
     channels = x.shape[1]
-    if groups is not None and (groups < 1 or channels % groups):
-        raise shape_problem(f"cannot split the {channels} channels of {{}} into {groups} groups", x)
+    if groups is not None:
+        need_split(x, channels, groups)
     wide = widened(x if groups is None else x.reshape(len(x), groups, channels // groups, *x.shape[2:]))
     need_shape(gain, wide.shape[1:2], "a gain for each channel")
     need_shape(bias, wide.shape[1:2], "a bias for each channel")

@@ -10,8 +10,8 @@ from sdjax.ir.dtypes import is_float
 from sdjax.ir.errors import ArgumentError
 from sdjax.ops import context
 from sdjax.ops.context import widened, xp
-from sdjax.ops.geometry import need_rank, need_shape, one_axis, some_axes
-from sdjax.ops.problems import Problem, dtype_problem, shape_problem
+from sdjax.ops.geometry import need_rank, need_shape, need_split, one_axis, some_axes
+from sdjax.ops.problems import Problem, dtype_problem
 from sdjax.ops.registry import op
 from sdjax.ops.signature import Array, Axes, Float, Ints, Number, State, Static
 
@@ -124,8 +124,7 @@ def group_norm(
     """
     need_rank(x, 2)
     (axis,) = _channel_axis(x, channels_first)
-    if groups < 1 or x.shape[axis] % groups:
-        raise shape_problem(f"cannot split the {x.shape[axis]} channels of {{}} into {groups} groups", x)
+    need_split(x, x.shape[axis], groups)
     grouped = x.reshape(*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :])
     within = tuple(each for each in range(1, grouped.ndim) if each != axis)
     return _affine(_standardized(grouped, within, epsilon).reshape(x.shape), x, (axis,), gain, bias)
