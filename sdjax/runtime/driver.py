@@ -32,8 +32,8 @@ from sdjax.ops.tensor_list import INDEXED_OPS
 from sdjax.runtime.cache import ExecutableCache
 from sdjax.runtime.derived import DerivedWeights
 from sdjax.runtime.executable import Executable, Weights, compile_function, traceable
-from sdjax.runtime.host_steps import HostStep, rerun, run_on_host
-from sdjax.runtime.padding import find_padding
+from sdjax.runtime.host_steps import HostStep, host_steps, rerun, run_on_host
+from sdjax.runtime.padding import Signal, find_padding
 from sdjax.runtime.varying import Phase, Variation
 
 _LENGTHS = Value("true lengths", VariableType.PLACEHOLDER, SourceLine(__file__, 0))
@@ -109,6 +109,7 @@ class Driver:
         self._phases: dict[int, list[Phase]] = {}
         self._segments: dict[Hashable, _Segment] = {}
         self._host_steps: dict[Hashable, list[HostStep | None]] = {}
+        self._signals: dict[Hashable, dict[int, Signal]] = {}
         self._course: MutableSequence[Any] = _UNRECORDED
         taped = [n for n, step in enumerate(plan.steps, 1) if _may_record(plan, step)]
         self._taped = plan.steps if plan.has_strings else plan.steps[: max(taped, default=0)]
@@ -157,7 +158,7 @@ class Driver:
     def _drive_dynamic(self, frame: Frame, steps: Sequence[Step]) -> None:
         """Run each step in the first way that suits it: in NumPy, padded, or compiled for its exact shapes."""
         if (hosted := self._host_steps.get(key := (id(steps), frame.options))) is None:
-            hosted = self._host_steps[key] = [None if step.bodies else HostStep(step, frame) for step in steps]
+            hosted = self._host_steps[key] = host_steps(steps, frame)
         start, measured = 0, dict[Value, Any]()
         self._course.append(hosted)
         while (start := run_on_host(hosted, start, frame, measured)) < len(steps):
@@ -197,7 +198,8 @@ class Driver:
 
     def _run_padded(self, frame: Frame, steps: Sequence[Step], start: int) -> int:
         """Run as many steps as can be padded, and return their number."""
-        if (padding := find_padding(frame, steps[start:], self._variation, self._read_once)) is None:
+        signals = self._signals.setdefault((id(steps), start, frame.options), {})
+        if (padding := find_padding(frame, steps[start:], self._variation, self._read_once, signals)) is None:
             return 0
         if (
             segment := self._segments.get(place := (id(steps), start, frame.options, padding.steps, *padding.masks))
@@ -206,7 +208,7 @@ class Driver:
             segment.masked = tuple(padding.masks)
             segment.device += [_LENGTHS] * bool(padding.masks)
         operands = {value: frame.device[value] for value in segment.device if value in frame.device}
-        operands[_LENGTHS] = np.array(list(padding.masks.values()), np.int32)
+        operands[_LENGTHS] = np.array([span.length for span in padding.masks.values()], np.int32)
         padded = [value for value in operands if value in padding.spans]
         try:
             runs = []

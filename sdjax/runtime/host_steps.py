@@ -26,6 +26,13 @@ from sdjax.ops.strings import misplaced_text
 _HOST_ONLY = ("zip_maps", "text_position_in")
 _ON_TEXT = (*_HOST_ONLY, "identity", "gather", "reshape", "as_rows", "as_matrix", "squeeze", "expand_dims", "concat")
 _FAILURES = (Problem, SdjaxError, NotImplementedError, TypeError, ValueError, IndexError, ArithmeticError)
+_MOST_KEPT_BYTES, _MOST_KEY_BYTES = 1 << 16, 256  # of a step's remembered results, and of an operand that it compares
+
+
+def host_steps(steps: Sequence[Step], frame: Frame) -> list["HostStep | None"]:
+    """One for each step without bodies."""
+    from_shapes = dict[tuple[Value, bool], HostStep]()
+    return [None if step.bodies else HostStep(step, frame, from_shapes) for step in steps]
 
 
 @np.errstate(all="ignore")  # no warnings for inf and NaN, as on the device
@@ -86,8 +93,19 @@ class _Binding(NamedTuple):
     slots: list[tuple[int | str, Callable[[Any], Any] | None]]
 
 
+class _Memo(NamedTuple):
+    """A step's last run. The key has each operand's shape or bytes, or its id if another step remembers it."""
+
+    key: list[Hashable]
+    identified: list[Any]  # kept, so that their ids are not reused
+    results: dict[Value, Any]
+
+
 class HostStep:
-    def __init__(self, step: Step, frame: Frame) -> None:
+    """A step that depends on shapes alone, as most that an exporter writes for indexing do, reruns when they change."""
+
+    def __init__(self, step: Step, frame: Frame, from_shapes: dict[tuple[Value, bool], "HostStep"]) -> None:
+        """`from_shapes` has the earlier such steps, by a result and whether that is on the host. This may join them."""
         node, baked, target = step.node, frame.plan.baked, frame.options.target
         self._step, self._op = step, (op := OPS[node.op])
         native = target and target.platform == "cpu" and target.kernels is not False
@@ -108,6 +126,11 @@ class HostStep:
         ]
         self._alias = node.inputs[0] if node.op == "identity" and not step.on_host else None
         self._bindings: dict[Hashable, _Binding | None] = {}
+        self._memo: _Memo | None = None
+        self._sources = [from_shapes.get((value, known)) for value, known, _ in self._reads]
+        is_steady = all(source or any(read[1:]) for source, read in zip(self._sources, self._reads, strict=True))
+        self._remembers = is_steady and not (self._sizing or op.random or frame.plan.has_strings)
+        from_shapes.update({(value, step.on_host): self for value in node.outputs if self._remembers})
 
     def run(self, frame: Frame, context: Context, measured: dict[Value, Any]) -> bool:
         """Store the step's results in the frame, or return False if NumPy cannot compute them.
@@ -118,7 +141,7 @@ class HostStep:
         step, device, host = self._step, frame.device, frame.host
         if self._rule is None:
             return False
-        if self._alias and type(x := device.get(self._alias)) is np.ndarray:
+        if self._alias and not self._remembers and type(x := device.get(self._alias)) is np.ndarray:
             device[step.node.outputs[0]] = x
             return True
         if self._sizing == MEASURED and (early := measured.pop(self._sizes, None)):
@@ -137,6 +160,10 @@ class HostStep:
                     return False
                 x = x if shape_only else np.asarray(x)
             operands.append(x)
+        memo = self._memo_for(operands) if self._remembers else None
+        if memo and memo.results:
+            (host if step.on_host else device).update(memo.results)
+            return True
         try:
             dtypes = tuple([x.dtype for x in operands])
             if dtypes not in self._bindings:
@@ -157,7 +184,27 @@ class HostStep:
         if self._sizing == MEASURE:
             measured[step.node.outputs[0]], results = (step.node, results), [context.counts]
         (host if step.on_host else device).update(zip(step.node.outputs, results, strict=True))
+        if memo and all(type(x) is np.ndarray and x.nbytes <= _MOST_KEPT_BYTES for x in results):
+            memo.results.update(zip(step.node.outputs, results, strict=True))
+            self._memo = memo
         return True
+
+    def _memo_for(self, operands: list[Any]) -> _Memo | None:
+        """The last run's if it had these operands, or else a new one. Those that a caller could change are copied."""
+        key, identified = list[Hashable](), []
+        for position, (value, _, shape_only) in enumerate(self._reads):
+            x, source = operands[position], self._sources[position]
+            if shape_only:
+                key.append((x.shape, x.dtype))
+            elif source and source._memo and source._memo.results[value] is x:
+                key.append(id(x))
+                identified.append(x)
+            elif x.nbytes <= _MOST_KEY_BYTES:
+                key.append((x.shape, x.dtype, x.tobytes()))
+                operands[position] = x.copy()
+            else:
+                return None
+        return self._memo if self._memo and self._memo.key == key else _Memo(key, identified, {})
 
     def bound(self) -> _Move | None:
         """The step as it has always run, if it only moves or looks up its operands, and so cannot warn."""

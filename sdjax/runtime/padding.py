@@ -6,7 +6,8 @@ whose input is zeroed past its length first. The run of steps ends at the first 
 """
 
 import math
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +17,7 @@ from sdjax.ir.dtypes import HostArray, makes_text
 from sdjax.ir.graph import Value
 from sdjax.lowering.frame import Frame, plain
 from sdjax.lowering.plan import Step
+from sdjax.lowering.tape import fingerprint
 from sdjax.ops import OPS
 from sdjax.runtime.varying import Variation
 from sdjax.transforms.weights import op_names
@@ -52,17 +54,21 @@ class Span(NamedTuple):
     rank: int
     length: int
     room: int  # what is compiled. If it is less than the length, the steps run on one chunk of rows after another.
+    growth: int = 1  # of its length, for each position that the first operand gains. It is 0 where that varies.
+
+    def longer(self, extra: int) -> "Span":
+        return Span(self.axis, self.rank, self.length + self.growth * extra, self.room, self.growth)
 
 
 class Padding(NamedTuple):
     steps: int
     spans: dict[Value, Span]  # of their results, and of the operands that they take padded
-    masks: dict[int, int]  # for each step whose input must be zeroed past its length, that length
+    masks: dict[int, Span]  # of each step's input that must be zeroed past its length
     chunks: int
     flat: tuple[int, ...] | None = None  # the shape of the operand and the result, if they are padded as vectors
 
     def padded(self, value: Value, x: Any, chunk: int) -> HostArray:
-        axis, _, _, room = self.spans[value]
+        axis, _, _, room, _ = self.spans[value]
         rows = np.asarray(x) if self.flat is None else np.ravel(x)
         rows = rows[(*[slice(None)] * axis, slice(chunk * room, (chunk + 1) * room))]
         if rows.shape[axis] == room:
@@ -72,7 +78,7 @@ class Padding(NamedTuple):
         return out
 
     def joined(self, value: Value, chunks: Sequence[Any]) -> HostArray:
-        axis, _, length, _ = self.spans[value]
+        axis, _, length, _, _ = self.spans[value]
         whole = np.concatenate(chunks, axis) if len(chunks) > 1 else np.asarray(chunks[0])
         rows = whole[(*[slice(None)] * axis, slice(length))]
         return rows if self.flat is None else rows.reshape(self.flat)
@@ -100,8 +106,40 @@ def _need(holds: Any) -> None:
         raise _NoRule
 
 
-def find_padding(frame: Frame, steps: Sequence[Step], variation: Variation, once: Container[Value]) -> Padding | None:
-    """How the longest prefix of `steps` can run padded, if there is one. Only one step reads each value in `once`."""
+@dataclass(frozen=True)
+class Signal:
+    """The padding of steps along a signal. It serves every length of its bucket, so they need not be walked again."""
+
+    padding: Padding
+    first: Span
+    shapes: Mapping[Value, tuple[int, ...]]  # all that the walk read
+    statics: Mapping[Value, Hashable]
+
+    def padding_for(self, walk: "_Walk", first: Span) -> Padding | None:
+        """None if more has changed than the length."""
+        extra, old = first.length - self.first.length, self.padding
+        spans, host = {value: span.longer(extra) for value, span in old.spans.items()}, walk.frame.host
+        for value, shape in self.shapes.items():
+            if span := spans.get(value):
+                shape = (*shape[: span.axis], span.length, *shape[span.axis + 1 :])
+            if getattr(walk.frame.device.get(value), "shape", ()) != shape:
+                return None
+        if any(value not in host or fingerprint(plain(host[value])) != x for value, x in self.statics.items()):
+            return None
+        if min(span.length for span in spans.values()) <= 1:  # which would broadcast, or be an error
+            return None
+        return old._replace(spans=spans, masks={position: span.longer(extra) for position, span in old.masks.items()})
+
+
+def find_padding(
+    frame: Frame, steps: Sequence[Step], variation: Variation, once: Container[Value], signals: dict[int, Signal]
+) -> Padding | None:
+    """How the longest prefix of `steps` can run padded, if there is one.
+
+    Args:
+        once: The values that only one step reads.
+        signals: Keeps what was found for these steps before, by the size of the bucket.
+    """
     walk, node = _Walk(frame, variation), steps[0].node
     try:
         _need(not steps[0].on_host and not steps[0].bodies and node.inputs and node not in variation.sizing)
@@ -114,6 +152,8 @@ def find_padding(frame: Frame, steps: Sequence[Step], variation: Variation, once
         first = walk.start(steps[0])
     except _NoRule:
         return None
+    if not walk.in_chunks and (signal := signals.get(first.room)) and (padding := signal.padding_for(walk, first)):
+        return padding
     count = 0
     while count < len(steps):
         step, after = steps[count], steps[count + 1 : count + 2]
@@ -123,7 +163,10 @@ def find_padding(frame: Frame, steps: Sequence[Step], variation: Variation, once
             count += 1
         else:
             break
-    return Padding(count, walk.spans, walk.masks, max(-(-first.length // first.room), 1)) if count else None
+    padding = Padding(count, walk.spans, walk.masks, max(-(-first.length // first.room), 1)) if count else None
+    if padding and not walk.in_chunks and all(span.growth and span.length > 1 for span in walk.spans.values()):
+        signals[first.room] = Signal(padding, first, walk.shapes, walk.statics)
+    return padding
 
 
 def _is_zeros_like(step: Step, after: Step, once: Container[Value]) -> bool:
@@ -140,7 +183,9 @@ class _Walk:
     def __init__(self, frame: Frame, variation: Variation) -> None:
         self.frame, self.variation = frame, variation
         self.spans: dict[Value, Span] = {}
-        self.masks: dict[int, int] = {}
+        self.masks: dict[int, Span] = {}
+        self.shapes: dict[Value, tuple[int, ...]] = {}
+        self.statics: dict[Value, Hashable] = {}
         self.whole: set[Value] = set()  # the operands that are taken as they are
         self.in_chunks = True
         self._joining: dict[Value, Span] = {}  # the operands that the current step would have padded
@@ -148,7 +193,7 @@ class _Walk:
     def shape(self, value: Value) -> tuple[int, ...]:
         x = plain(self.frame.device.get(value))
         _need(isinstance(x, np.ndarray | jax.Array) and x.dtype.kind != "O")
-        return x.shape
+        return self.shapes.setdefault(value, x.shape)
 
     def start(self, step: Step) -> Span:
         """Choose the axis to pad, from the op and not from how sizes have changed, so that results are repeatable."""
@@ -177,7 +222,7 @@ class _Walk:
         except _NoRule:
             return False
         if node.op in LAYERS and span.axis:
-            self.masks[position] = self.spans[operands[0]].length
+            self.masks[position] = self.spans[operands[0]]
         self.spans |= self._joining | dict.fromkeys(node.outputs, span)
         self.whole.update(value for value in operands if value not in self.spans)
         return True
@@ -187,6 +232,7 @@ class _Walk:
         for value, name, static in zip(node.inputs, node.params, step.from_host, strict=True):
             if static:
                 _need(value in self.frame.host)
+                self.statics[value] = fingerprint(plain(self.frame.host[value]))
                 try:
                     attrs[name] = OPS[node.op].params[name].read(plain(self.frame.host[value]))
                 except (TypeError, ValueError):
@@ -202,7 +248,9 @@ class _Walk:
     def join(self, value: Value, like: Span, axis: int) -> None:
         """Have an operand padded as `like` is, but along `axis`."""
         if span := self.spans.get(value):
-            _need((span.axis, *span[2:]) == (axis, *like[2:]))
+            _need((span.axis, span.length, span.room) == (axis, like.length, like.room))
+            if span.growth != like.growth:  # at another length they would differ
+                self._joining[value] = span._replace(growth=0)
             return
         shape = self.shape(value)
         _need(shape[axis : axis + 1] == (like.length,) and value not in self.whole)
@@ -228,7 +276,7 @@ def _broadcasting(walk: _Walk, op: str, operands: Sequence[Value], attrs: _Attrs
     for value, rank in zip(operands, ranks, strict=True):
         if value in walk.spans or (rank >= back and walk.shape(value)[-back] != 1):
             walk.join(value, span, rank - back)
-    return Span(max(ranks) - back, max(ranks), span.length, span.room)
+    return span._replace(axis=max(ranks) - back, rank=max(ranks))
 
 
 def _layer(walk: _Walk, op: str, operands: Sequence[Value], attrs: _Attrs) -> Span:
@@ -244,11 +292,13 @@ def _layer(walk: _Walk, op: str, operands: Sequence[Value], attrs: _Attrs) -> Sp
     _need(stride > 0 and len(padding) == 1 and np.min(padding) >= 0)
     total = sum(padding[0]) if isinstance(padding[0], tuple) else 2 * padding[0]
     if op == "conv_nd":
-        length, room = ((n + total - reach) // stride + 1 for n in span[2:])
+        length, room = ((n + total - reach) // stride + 1 for n in span[2:4])
+        growth = span.growth if stride == 1 else 0
     else:
-        length, room = (stride * (n - 1) + reach + attrs["output_padding"][0] - total for n in span[2:])
+        length, room = (stride * (n - 1) + reach + attrs["output_padding"][0] - total for n in span[2:4])
+        growth = span.growth * stride
     _need(length > 0)
-    return Span(2, 3, length, room)
+    return Span(2, 3, length, room, growth)
 
 
 def _matmul(walk: _Walk, op: str, operands: Sequence[Value], attrs: _Attrs) -> Span:

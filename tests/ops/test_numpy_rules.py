@@ -11,7 +11,7 @@ from sdjax.lowering.options import CompileOptions
 from sdjax.lowering.plan import make_plan
 from sdjax.ops import OPS
 from sdjax.ops.numpy_rules import numpy_rule
-from sdjax.runtime.host_steps import HostStep, run_on_host
+from sdjax.runtime.host_steps import host_steps, run_on_host
 from tests.ops.harness import case as case_of
 from tests.ops.test_generic import CASES, assert_results, floats_as, for_cases, reference
 
@@ -24,7 +24,7 @@ def in_numpy(case, arrays, kernels=None):
     values |= {value: feeds[value.name] for value in plan.placeholders}
     options = CompileOptions(target=Target("cpu", True, kernels=kernels))
     frame, measured = Frame(plan, options, None, dict(values), values, {}, driver=print, keeps_numpy=True), {}
-    if run_on_host([HostStep(step, frame) for step in plan.steps], 0, frame, measured) < len(plan.steps):
+    if run_on_host(host_steps(plan.steps, frame), 0, frame, measured) < len(plan.steps):
         return None
     return [frame.array(value) for value in plan.outputs]
 

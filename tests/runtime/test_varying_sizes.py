@@ -78,6 +78,21 @@ GRAPHS = {
         {"w": weights(4, 4, 5), "b": weights(4)},
         1,
     ),
+    "a signal with no stride": (
+        (1, 4, 62),
+        """s = Compress <axis=2> (x, keep)  c = Conv <pads=[2,3]> (s, w, b)  d = Conv <pads=[1,2]> (c, w)
+        skip = Add (d, s)  up = ConvTranspose <strides=[3], pads=[2,1]> (skip, w, b)  r = LeakyRelu (up)
+        y = Conv <pads=[0,4]> (r, w, b)""",
+        {"w": weights(4, 4, 5), "b": weights(4)},
+        1,
+    ),
+    "indices from shapes": (
+        (150, 6),
+        """rows = Compress <axis=0> (x, keep)  shape = Shape (rows)  n = Gather (shape, zero)
+        up = Range (zero, n, one)  last = Sub (n, one)  down = Sub (last, up)  y = Gather (rows, down)""",
+        {"zero": 0, "one": 1},
+        0,
+    ),
     "boxes": (
         (150, 6),
         """rows = Compress <axis=0> (x, keep)  boxes, scores = Split <axis=1> (rows, parts)
@@ -101,9 +116,9 @@ def test_every_size_matches_onnx_runtime_and_compiling_stops(name, compilations)
 
     model = model_of(parsed(text), feeds_of(0), ["y"], **constants)
     sd, session = sdjax.load(model), session_of(model)
-    warming = [least, 1, 40, total] + [48, 56] * (name == "a signal")
+    warming = [least, 1, 40, total] + [48, 56] * ("signal" in name)
     new = rng.integers(2, total, 2 if "integers" in name else 12).tolist()  # those fall back to their exact sizes
-    for number, count in enumerate(warming + new):
+    for number, count in enumerate(warming + new + new[-1:]):
         compilations.clear()
         feeds = feeds_of(count)
         np.testing.assert_allclose(sd.output(feeds)["y"], session.run(None, feeds)[0], 1e-4, 2e-5, strict=True)
@@ -132,6 +147,17 @@ def test_results_are_the_callers_own_and_do_not_depend_on_earlier_calls():
     for count in (0, 5, 90):
         assert y.eval({"x": rows_of(count)}).shape == (count, 2)
     np.testing.assert_equal(sd.output({"x": x}, [y, rows]), expected)
+
+
+def test_work_on_shapes_is_repeated_when_a_fed_size_changes_in_place():
+    sd, rows, _ = masked()
+    size = np.array([-1, 3])
+    y = sd.reshape(sd.ones_like(rows), sd.placeholder("size", (2,), "int64")) * sd.size(rows).astype("float32")
+    for count, columns in ((4, 3), (4, 3), (4, 2), (6, 2), (4, 2)):
+        size[1] = columns
+        found = y.eval({"x": rows_of(count), "size": size})
+        np.testing.assert_array_equal(found, np.full((3 * count // columns, columns), 3 * count, "f"), strict=True)
+        found[...] = 0
 
 
 def test_errors_are_about_the_real_sizes():
