@@ -8,7 +8,7 @@ the function's true derivative. That of jax2tf is compared with the derivative o
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from sdjax.importers.dataflow import FlowNode, Ref
@@ -58,30 +58,37 @@ def with_declared_gradient(b: TfBuilder, inputs: Sequence[Any], results: Sequenc
 
 
 def with_checked_gradient(
-    b: TfBuilder, operands: Sequence[Value], results: Sequence[Value], platforms: Sequence[str]
+    b: TfBuilder, operands: Sequence[Value], platforms: Sequence[str], call: Callable[[Sequence[Value]], list[Value]]
 ) -> list[Value]:
-    """The results of an XlaCallModule, which can be differentiated only if jax2tf's saved gradient agrees."""
+    """The results of `call`, an XlaCallModule, which can be differentiated only if jax2tf's saved gradient agrees.
+
+    Its inputs are guarded too, since a new head may read a tensor from inside the module.
+    """
     from sdjax.importers.jax.saved_vjp import describe  # here, since few models need the JAX importer
 
     library, vjp, finding = b.model.library, "", "the file has no gradient for it"
     stored = [skip_identity(x) for x in operands]
     unchanged = {x for x in stored if x in b.model.variables and x.kind is VariableType.CONSTANT}  # Keras's statistics
-    floats = {x for x in results if is_float(b.type(x).dtype) and skip_identity(x) not in unchanged}
+    inputs = {x for x, source in zip(operands, stored, strict=True) if not source.stored}
     function, reads = _declaration(library, Body(b.scope.nodes), b.node)
     nodes = library.body(function).nodes if function in library.functions else {}
     if len(calls := [node for node in nodes.values() if node.source.op == "XlaCallModule"]) == 1:
         # jax2tf declares a gradient for the VJP too.
         vjp_reads = _declaration(library, Body(nodes), calls[0])[1]
         forward, backward = (node.source.attr["module"].s for node in (b.node, calls[0]))
-        if (len(forward) + len(backward)) * len(floats) > _MOST_VJP_BYTES:
+        guards = len(inputs) + max(len(b.node.source.attr["Tout"].list.type) - len(unchanged), 1)
+        if (len(forward) + len(backward)) * guards > _MOST_VJP_BYTES:
             finding = "its saved gradient is too large to check"
         elif reads is not None and vjp_reads is not None:
             vjp = describe(forward, backward, platforms, reads, vjp_reads, list(map(b.model.graph.arrays.get, stored)))
     source = b.scope.prefix + b.node.name
     reason = _MODULE_ADVICE if vjp else f"{source!r} cannot be differentiated: {finding}. {_MODULE_ADVICE}"
-    return [
-        b("refuse_gradient", x, *operands, source=source, reason=reason, vjp=vjp) if x in floats else x for x in results
-    ]
+
+    def guarded(x: Value) -> Value:
+        return b("refuse_gradient", x, *operands, source=source, reason=reason, vjp=vjp)
+
+    results = call([guarded(x) if x in inputs else x for x in operands])
+    return [guarded(x) if is_float(b.type(x).dtype) and skip_identity(x) not in unchanged else x for x in results]
 
 
 def _declaration(library: Library, body: Body, call: FlowNode) -> tuple[str, list[int] | None]:

@@ -46,7 +46,7 @@ def refuse_gradient(x: Tensor, *arguments: Other, source: str, reason: str = "",
         raise UnsupportedError(printable(reason) or f"{printable(source)!r} {text}")
 
     same = jax.custom_jvp(lambda x, *_: x)
-    same.defjvp(refuse)
+    same.defjvp(refuse, symbolic_zeros=True)
     return same(x, *arguments)
 
 

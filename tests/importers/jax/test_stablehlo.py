@@ -191,6 +191,23 @@ def test_a_gradient_that_agrees_with_the_saved_one_is_jaxs(case, batch):
     assert len(sd.summary()) < 100_000
 
 
+@full
+@pytest.mark.parametrize("is_stopped", [False, True])
+def test_a_new_head_on_an_inner_tensor_is_checked_too(is_stopped):
+    def fn(x, a, b):
+        return jnp.tanh(lax.stop_gradient(x @ a) if is_stopped else x @ a) @ b
+
+    sd, x = with_saved_gradient(fn, (None, 3), [a := normal(3, 4), normal(4, 2)]), normal(6, 3)
+    (features,) = (sd[node.outputs[0].name] for node in sd._graph.nodes if node.op == "tanh")
+    sd.set_loss_variables((features @ sd.var("head", np.ones((4, 1), "f"))).sum())
+    close(sd.calculate_gradients({"x": x}, "head")["head"][:, 0], np.tanh(x @ a).sum(0))
+    if is_stopped:
+        with pytest.raises(sdjax.UnsupportedError, match="is not that of its ops"):
+            sd.calculate_gradients({"x": x}, "w0")
+    else:
+        close(sd.calculate_gradients({"x": x}, "w0")["w0"], x.T @ (1 - np.tanh(x @ a) ** 2))
+
+
 def test_a_module_with_no_saved_gradient_is_not_differentiated():
     sd = sdjax.import_tensorflow(model_of(exported(jnp.sin, (2,)).mlir_module_serialized, (2,)), outputs="call")
     with pytest.raises(sdjax.UnsupportedError, match=r"'call' .* has no gradient for it.*check_gradients=False"):

@@ -100,11 +100,15 @@ def call_module(
     from sdjax.importers.jax import stablehlo_rules  # here, since few models need the JAX importer
 
     refuse(dim_args_spec=dim_args_spec, function_list=function_list, has_token_input_output=has_token_input_output)
-    results, checks = stablehlo_rules.call_module(b, utf8(module), arguments, platforms)
-    for check in checks:
-        b.flow.check(check)
-    if b.model.hooks.check_gradients:
-        results = with_checked_gradient(b, arguments, results, platforms)
+
+    def call(operands: Sequence[Value]) -> list[Value]:
+        results, checks = stablehlo_rules.call_module(b, utf8(module), operands, platforms)
+        for check in checks:
+            b.flow.check(check)
+        return results
+
+    is_checked = b.model.hooks.check_gradients
+    results = with_checked_gradient(b, arguments, platforms, call) if is_checked else call(arguments)
     return [b("identity", x) for x in results]  # each gets a name, and one tensor may be several results
 
 
