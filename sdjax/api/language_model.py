@@ -24,7 +24,7 @@ from sdjax.api.samediff import SameDiff
 from sdjax.formats.atomic import replacing
 from sdjax.generation import conversion, peft, tuning
 from sdjax.generation.encoders import Encoder
-from sdjax.generation.folders import Configs, ModelFiles, find_model, read_configs
+from sdjax.generation.folders import Configs, ModelFiles, find_model, read_configs, read_instead
 from sdjax.generation.generator import Generator, Options
 from sdjax.generation.text import Text, configs_of
 from sdjax.ir.errors import ArgumentError, GraphError, SaveError, ShapeError, UnknownNameError, UnsupportedError, count
@@ -336,6 +336,10 @@ class LanguageModel:
         if decoder := genai.get("model", {}).get("decoder"):
             decoder["filename"] = f"{name}.onnx"
             files["genai_config.json"] = json.dumps(genai, indent=2).encode()
+        if others := [each for each in read_instead(target, name) if each not in files]:
+            raise SaveError(
+                f"{str(target)!r} has {others[0]}, which would be read in place of {name}.onnx. Use a new folder."
+            )
         for stem, sd in ((name, self.graph), ("encoder_model", self.encoder), ("decoder_model", self._first)):
             if sd is not None:
                 sd.save(target / f"{stem}.onnx")

@@ -125,6 +125,12 @@ def find_model(source: Any) -> ModelFiles:
     return _with_parts(repository, repository.only(others, "language model"))
 
 
+def read_instead(folder: Path, name: str) -> list[str]:
+    """The files of a folder that `find_model` would take in place of the decoder `name`.onnx."""
+    earlier = ["genai_config.json", *(f"{stem}.onnx" for stem in _DECODERS[: _DECODERS.index(name)])]
+    return [each for each in earlier if (folder / each).exists()]
+
+
 def _with_parts(repository: Repository, name: str) -> ModelFiles:
     """A decoder, with the encoder of the same precision if there is one."""
     path = PurePosixPath(name)

@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 from scipy.special import log_softmax
 
 import sdjax
+from sdjax.ir.errors import SaveError
 from tests.generation.models import encoder_and_decoder, greedy, grouped, reference, stacked, write_tokenizer
 from tests.runtime.decoding import decoder, session
 
@@ -63,6 +64,13 @@ def test_a_tuned_model_runs_in_onnx_runtime(bits, tmp_path):
     lm.save_adapter(tmp_path / "adapter")
     (other := opened(grouped(bits=bits))).load_adapter(tmp_path / "adapter")
     assert other.generate(ROWS[0][:2], 6) == ROWS[0][2:]
+
+
+def test_a_model_is_not_saved_where_another_would_be_read_in_its_place(tmp_path):
+    onnx.save(stacked(1), tmp_path / "decoder_model_merged.onnx")
+    with pytest.raises(SaveError, match=r"decoder_model_merged\.onnx, which would be read in place of model\.onnx"):
+        sdjax.LanguageModel(tmp_path).save(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["decoder_model_merged.onnx"]
 
 
 @pytest.mark.full
