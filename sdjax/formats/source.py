@@ -16,6 +16,7 @@ from sdjax.ir.dtypes import HostArray
 from sdjax.ir.errors import ArgumentError, ModelFileError, ModelNotFoundError, SdjaxError, did_you_mean
 from sdjax.ir.memory import aligned_empty
 
+DEFAULT_SIGNATURE = "serving_default"  # of SavedModels and TFLite files
 MAX_BYTES = 2**31 - 1  # what one protobuf or FlatBuffer can hold
 
 _HEAD_BYTES = 1 << 16  # a text file may begin with long comments

@@ -4,7 +4,6 @@ import copy
 import hashlib
 import inspect
 import io
-import os
 import tempfile
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from sdjax.ir.errors import ModelFileError, SdjaxError, UnsupportedError
+from sdjax.ir.paths import cache_folder
 
 _LAYOUT = b"1"  # of the files that this module writes; a change outdates the kept ones
 _OPSET = 18
@@ -34,7 +34,7 @@ def converted(folder: Path) -> Path:
     digest = hashlib.sha256(_LAYOUT + (folder / "config.json").read_bytes())
     for file in sorted(folder.glob("*.safetensors")):
         digest.update(repr((str(file.resolve()), (stat := file.stat()).st_size, stat.st_mtime_ns)).encode())
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "sdjax", "converted")
+    home = cache_folder("converted")
     if not (target := home / digest.hexdigest()[:32]).is_dir():
         model = _pretrained(folder)
         home.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Validating file paths from users."""
+"""File paths from users, and those of sdjax's caches."""
 
 import os
 import stat
@@ -20,3 +20,8 @@ def is_read_only(path: Path) -> bool:
         return False
     writable = path.stat().st_mode & (stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH)
     return not (writable and os.access(path, os.W_OK))
+
+
+def cache_folder(name: str) -> Path:
+    """Where sdjax keeps one kind of file that it can make again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "sdjax", name).expanduser()

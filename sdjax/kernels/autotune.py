@@ -19,6 +19,7 @@ import jax.numpy as jnp
 import jaxlib.version
 import numpy as np
 
+from sdjax.ir.paths import cache_folder
 from sdjax.kernels.derivatives import inexact
 
 LAX = "lax"
@@ -79,8 +80,7 @@ class Contest(NamedTuple):
             jax.default_matmul_precision.value,
             machine,
         )
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "sdjax" / "kernels"
-        return folder / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.json"
+        return cache_folder("kernels") / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.json"
 
     def _run(self, precision: str | None, x64: bool) -> Verdict:
         times, findings = dict[str, float](), dict[str, str]()

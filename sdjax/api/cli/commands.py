@@ -8,7 +8,7 @@ from dataclasses import fields
 from typing import Any
 
 from sdjax.api.cli.arrays import flattened, load_feeds, preview, require_array_file, write_arrays
-from sdjax.api.cli.report import DEFAULT_SIGNATURE, as_text, describe, describe_refused, describe_signatures
+from sdjax.api.cli.report import as_text, describe, describe_refused, describe_signatures
 from sdjax.api.cli.terminal import Exit, say
 from sdjax.api.debug.verify import verify as verify_model
 from sdjax.api.language_model import LanguageModel
@@ -17,7 +17,7 @@ from sdjax.api.samediff import SameDiff
 from sdjax.formats.atomic import replacing
 from sdjax.formats.limits import Limits
 from sdjax.formats.registry import alternatives, format_to_read, format_to_write, written_suffixes
-from sdjax.formats.source import as_source
+from sdjax.formats.source import DEFAULT_SIGNATURE, as_source
 from sdjax.ir.errors import ArgumentError, UnsupportedError, count, listing
 from sdjax.runtime.weights import default_device
 

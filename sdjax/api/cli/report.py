@@ -19,7 +19,6 @@ from sdjax.ir.types import TensorType
 from sdjax.ops.inference import type_of
 
 Record = dict[str, Any]
-DEFAULT_SIGNATURE = "serving_default"
 _WEIGHTS_SHOWN = 10
 
 

@@ -13,6 +13,7 @@ from sdjax.api.exporting import input_specs, tracing_errors
 from sdjax.api.samediff import SameDiff
 from sdjax.exporters.onnx.outputs import default_outputs, named_outputs
 from sdjax.exporters.savedmodel.folder import replacing_folder, require_replaceable
+from sdjax.formats.source import DEFAULT_SIGNATURE
 from sdjax.ir.errors import ArgumentError, SaveError, UnsupportedError
 from sdjax.ir.graph import VariableType
 from sdjax.ir.paths import as_path
@@ -85,7 +86,7 @@ def write(model: StoredModel, path: Any, *, outputs: Any = None) -> None:
         with replacing_folder(target) as folder:
             options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
             try:
-                tf.saved_model.save(root, str(folder), {"serving_default": serving}, options)
+                tf.saved_model.save(root, str(folder), {DEFAULT_SIGNATURE: serving}, options)
             except tf.errors.OpError as error:
                 raise SaveError(f"cannot write {str(target)!r}: {error.message}. Nothing was changed.") from error
 

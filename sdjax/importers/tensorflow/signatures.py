@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from sdjax.formats.source import DEFAULT_SIGNATURE
 from sdjax.importers.dataflow import Ref
 from sdjax.importers.tensorflow.files import ModelFiles
 from sdjax.importers.tensorflow.library import tensor_ref
@@ -13,7 +14,6 @@ from sdjax.importers.tensorflow.tensors import read_shape, read_type
 from sdjax.ir.errors import ArgumentError, ModelFileError, UnknownNameError, did_you_mean, listing
 from sdjax.ir.types import TensorType
 
-_DEFAULT_SIGNATURE = "serving_default"
 Keys = dict[str, Ref]
 
 
@@ -30,7 +30,7 @@ def chosen_signature(files: ModelFiles, key: str | None, outputs: Sequence[str] 
                 "tf.saved_model.save(model, folder, signatures=function), or with model.export(folder) in Keras."
             )
         having = [each for each in keys if outputs and all(name in signatures[each].outputs for name in outputs)]
-        choices = [_DEFAULT_SIGNATURE] if _DEFAULT_SIGNATURE in keys else having or keys
+        choices = [DEFAULT_SIGNATURE] if DEFAULT_SIGNATURE in keys else having or keys
         nodes = {node.name for node in files.meta.graph_def.node}
         if not keys or (len(choices) > 1 and outputs and all(tensor_ref(name)[0] in nodes for name in outputs)):
             return {}, {}

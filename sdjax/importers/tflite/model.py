@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from sdjax.formats.flatbuffer import Record
 from sdjax.formats.limits import Budget, Limits
 from sdjax.formats.refusals import MALFORMED, cannot_import, reason
-from sdjax.formats.source import ModelSource
+from sdjax.formats.source import DEFAULT_SIGNATURE, ModelSource
 from sdjax.importers.tflite.tensors import TensorReader, is_filled
 from sdjax.importers.tflite.translation import SCHEMA, Scope, Translator
 from sdjax.ir.errors import (
@@ -23,7 +23,6 @@ from sdjax.ir.stored import StoredModel
 from sdjax.transforms.weights import find_weights
 
 _VERSION = 3
-_DEFAULT_SIGNATURE = "serving_default"
 _ADVICE = "With outputs=[...], only what those tensors need is imported."
 
 
@@ -70,10 +69,10 @@ def _signature(model: Record, key: str | None, label: str) -> Record:
     """The chosen signature. A model that has none runs its first subgraph."""
     signatures = {each["signature_key"] or "": each for each in model["signature_defs"]}
     if key is None:
-        if len(signatures) > 1 and _DEFAULT_SIGNATURE not in signatures:
+        if len(signatures) > 1 and DEFAULT_SIGNATURE not in signatures:
             raise ArgumentError(f"{label} has the signatures {listing(signatures, 20)}. Choose one with signature=.")
         unsigned = {"subgraph_index": 0, "inputs": (), "outputs": ()}
-        return signatures.get(_DEFAULT_SIGNATURE) or next(iter(signatures.values()), unsigned)
+        return signatures.get(DEFAULT_SIGNATURE) or next(iter(signatures.values()), unsigned)
     if key not in signatures:
         hint = did_you_mean(str(key), signatures) or f" It has {listing(signatures, 20) or 'none'}."
         raise UnknownNameError(f"{label} has no signature {key!r}.{hint}")
