@@ -5,7 +5,8 @@ VENV ?= .venv
 CONSTRAINTS ?= constraints/pinned.txt
 ALSO ?=
 BIN := $(VENV)/bin
-NATIVE := $(wildcard sdjax/kernels/native/src/*)
+KERNELS := $(wildcard sdjax/kernels/native/src/*.cc)
+NATIVE := $(KERNELS) $(wildcard sdjax/kernels/native/src/*.h sdjax/kernels/native/src/handlers/*)
 STANDALONE := tests/native/standalone.cc
 CLANG_FORMAT := $(BIN)/clang-format --style=file:sdjax/kernels/native/src/.clang-format
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
@@ -58,7 +59,7 @@ test-java: $(VENV)/.test
 test-arm:
 	@mkdir -p build
 	aarch64-linux-gnu-g++ -std=c++17 -O2 -ffp-contract=fast -fno-math-errno -pthread -static -Wall -Wextra \
-		-I sdjax/kernels/native/src $(STANDALONE) $(filter-out %/handlers.cc,$(filter %.cc,$(NATIVE))) -o build/test-arm
+		-I sdjax/kernels/native/src $(STANDALONE) $(KERNELS) -o build/test-arm
 	qemu-aarch64 build/test-arm
 
 gpu: $(VENV)/.test

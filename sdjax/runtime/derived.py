@@ -17,7 +17,7 @@ import jax
 
 from sdjax.ir.graph import Value
 from sdjax.lowering.optimize.common.hoisting import LEAST_WORK, each_output, hoist
-from sdjax.lowering.optimize.common.numpy_moves import is_data_movement, is_reversible, recover, run_in_numpy
+from sdjax.lowering.optimize.common.in_numpy import is_reversible, recover, run_in_numpy, suits_numpy
 from sdjax.lowering.optimize.common.subexpressions import structure
 from sdjax.lowering.optimize.trace import Trace, Var, size_in_bytes
 from sdjax.runtime.sharding import bytes_per_device, is_split
@@ -66,7 +66,7 @@ class _Derivation:
 
     def runs_in_numpy(self, weights: Sequence[Any]) -> bool:
         on_cpu = getattr(weights[0].device, "platform", None) == "cpu"  # on a mesh, `device` is a sharding
-        return on_cpu and is_data_movement(self.trace)
+        return on_cpu and suits_numpy(self.trace)
 
     def __call__(self, weights: list[Any]) -> Any:
         trace = self.trace

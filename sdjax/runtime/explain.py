@@ -14,7 +14,7 @@ from sdjax.ir.types import SMALL, TensorType
 from sdjax.kernels.autotune import LAX
 from sdjax.kernels.pallas.custom import gpu_refusal
 from sdjax.kernels.registry import KERNELS, Kernel, Setting, candidates, choose
-from sdjax.lowering.optimize.native import PREFIX
+from sdjax.lowering.optimize.native.matching import PREFIX
 from sdjax.lowering.options import TIMED
 from sdjax.lowering.plan import Plan, all_steps
 from sdjax.ops import OPS, Op
@@ -67,7 +67,7 @@ def with_native_kernels(
     """With the nodes that the optimizer gives to native kernels, wholly or in part, marked so."""
     kernels: dict[str, list[str]] = {}
     for rewrite, changed in rewrites.items():
-        for name in changed if rewrite.startswith((PREFIX, "Winograd")) else ():
+        for name in changed if rewrite.startswith(PREFIX) else ():
             kernels.setdefault(name, []).append(rewrite.removeprefix(PREFIX))
     return {
         name: ExplainedNode(node.op, "native", ", ".join(kernels[name])) if name in kernels else node

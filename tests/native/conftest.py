@@ -64,6 +64,6 @@ def compare(best_isa, monkeypatch):
         found, expected = jax.jit(lambda *arrays: (optimized(*arrays), trace(*arrays)))(*arrays)
         for a, b in zip(found, expected, strict=True):
             np.testing.assert_allclose(a, b, 1e-5, 2e-6 * np.abs(b).max(where=np.isfinite(b), initial=0) + 1e-30)
-        return sorted({name.removeprefix("native ") for name, _ in notes if name.startswith(("native ", "Winograd"))})
+        return sorted({name.removeprefix("native ") for name, _ in notes if name.startswith("native ")})
 
     return run

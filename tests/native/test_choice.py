@@ -22,7 +22,7 @@ from tests.optimize.comparing import assert_near, assert_same_as_unoptimised, no
 
 
 def native(sd, feeds, outputs=None):
-    return {name for name in sd.explain(feeds, outputs).rewrites if name.startswith(("native ", "Winograd"))}
+    return {name for name in sd.explain(feeds, outputs).rewrites if name.startswith("native ")}
 
 
 def disguised(rng, shape):
@@ -225,7 +225,7 @@ def network():
 def test_a_graph_runs_and_explains_its_kernels(isa, monkeypatch):
     monkeypatch.setenv("SDJAX_NATIVE", isa)
     sd, feeds = network()
-    assert native(sd, feeds) == {"native convolution + clip", "Winograd", "native packed matmul"}
+    assert native(sd, feeds) == {"native convolution + clip", "native Winograd", "native packed matmul"}
     explanation = sd.explain(feeds)
     assert f"Native kernels: {isa}" in explanation
     assert explanation.nodes["conv"] == ExplainedNode("conv2d", "native", "convolution + clip, Winograd")

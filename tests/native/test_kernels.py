@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy import special
 
-from sdjax.kernels.native import calls
+from sdjax.kernels.native import calls, packing
 from sdjax.kernels.native.calls import Activation, Axis, Epilogue, Layout, Piece, Windows
 from sdjax.kernels.native.library import load
 
@@ -103,7 +103,7 @@ def matmul_case(isa, seed):
     (a, a_layout), (stored, b_layout) = scattered(rng, a), scattered(rng, b)
     if packed:
         stored, b_layout = (
-            calls.pack_on_host(pick(rng, b[0, 0], b[0, 0].copy("F")), isa=isa, groups=1, winograd=False),
+            packing.pack_on_host(pick(rng, b[0, 0], b[0, 0].copy("F")), isa=isa, groups=1, winograd=False),
             None,
         )
     options = {"sizes": (*batch, rows, depth, columns), "layouts": (a_layout, b_layout), "epilogue": epilogue}
@@ -198,7 +198,7 @@ def convolution_case(isa, seed):
     w /= np.sqrt(w[..., 0].size + 1)
     added, epilogue, expected = with_whole_tail(rng, convolved(x, w, windows))
     if packed := seed % 2 == 0:
-        w = calls.pack_on_host(w, isa=isa, groups=groups, winograd=False)
+        w = packing.pack_on_host(w, isa=isa, groups=groups, winograd=False)
     options = {"shape": expected.shape, "windows": windows, "packed": packed, "epilogue": epilogue}
     return functools.partial(calls.convolution, isa=isa, **options), (x, w, None, *added), expected
 
@@ -254,6 +254,20 @@ def test_pools_and_means(isa, seeds):
 
 
 @pytest.mark.sample(3)
+def test_blending_along_an_axis(isa, seeds):
+    cases = []
+    for seed in seeds:
+        rng = np.random.default_rng(seed)
+        outer, old, new, inner = (pick(rng, *sizes) for sizes in ((0, 1, 5), (1, 9), (0, 1, 250), (0, 1, 3, 37, 64)))
+        x, weights = normal(rng, outer, old, inner, wild=seed % 2), normal(rng, pick(rng, 0, 1, 2, 7), new)
+        places = rng.integers(-1, old + 1, weights.shape, np.int32)
+        terms = np.float64(x).take(places, 1, mode="clip") * weights[..., None]
+        expected = terms.sum(1, where=((places >= 0) & (places < old))[..., None])
+        cases.append((functools.partial(calls.blend, isa=isa, axis=1), (x, places, weights), expected))
+    check(cases)
+
+
+@pytest.mark.sample(3)
 def test_a_convolution_and_its_reader_in_bands(isa, seeds):
     def axis(rng, size):
         kernel, stride, dilation, padding = (
@@ -292,7 +306,7 @@ def test_a_convolution_and_its_reader_in_bands(isa, seeds):
         options = {"windows": (first, second), "epilogues": (Epilogue(Activation.TANH), epilogue), "divisor": divisor}
         operands = (
             x,
-            calls.pack_on_host(w, isa=isa, groups=1, winograd=False),
+            packing.pack_on_host(w, isa=isa, groups=1, winograd=False),
             bias,
             None,
             None,
@@ -348,7 +362,7 @@ def winograd_case(isa, x, w, padding=1, added=(), epilogue=Epilogue()):  # noqa:
     shape = (len(x), axes[0].out_size, axes[1].out_size, w.shape[3])
 
     def convolve(x, w, *added):
-        packed = calls.pack(w, isa=isa), calls.pack(w, isa=isa, winograd=True)
+        packed = packing.pack(w, isa=isa), packing.pack(w, isa=isa, winograd=True)
         return calls.convolution(
             x, *packed, *added, isa=isa, shape=shape, windows=windows, packed=True, epilogue=epilogue
         )
@@ -357,7 +371,7 @@ def winograd_case(isa, x, w, padding=1, added=(), epilogue=Epilogue()):  # noqa:
 
 
 def uses_winograd(isa, w):
-    return bool(calls.pack_on_host(w, isa=isa, groups=1, winograd=True)[1])
+    return bool(packing.pack_on_host(w, isa=isa, groups=1, winograd=True)[1])
 
 
 @pytest.mark.sample(3)

@@ -9,6 +9,7 @@ from jax import lax
 import sdjax
 from sdjax.lowering.optimize.native import convolution, pieces, pooling
 from sdjax.ops.math.arithmetic import rounded
+from tests.ops.cases.tensorflow_numeric import build
 from tests.optimize.comparing import assert_same_as_unoptimised, normal
 
 
@@ -143,6 +144,32 @@ def test_attention_takes_the_scales_of_its_queries_and_keys(compare):
 
     assert compare(attend, normal(np.random.default_rng(0), 20, 96)) == ["attention"]
     assert not compare.trace.has("mul", "transpose")
+
+
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("method", ["linear", "cubic", "bilinear", "lanczos3"])
+def test_resizing_between_convolutions_keeps_its_channels_last(best_isa, method):
+    rng = np.random.default_rng(0)
+    x, w = normal(rng, 2, 16, 9, 11), normal(rng, 16, 16, 3, 3) / 12
+
+    def network(**options):
+        sd = sdjax.SameDiff(**options)
+        h = build(sd, "conv_nd", sd.placeholder("x", x.shape), sd.var("w", w))
+        if method in ("linear", "cubic"):
+            h = build(sd, "resample", h, sizes=(20, 5), axes=(2, 3), method=method, antialias=method == "cubic")
+        else:
+            h = sd.image.image_resize(h.permute(0, 2, 3, 1), (20, 5), method=method).permute(0, 3, 1, 2)
+        sd.set_loss_variables((build(sd, "conv_nd", h, sd["w"]).rename("y") ** 2).mean())
+        return sd
+
+    sd, plain = network(), network(optimize=False)
+    with sd.record_programs() as programs:
+        np.testing.assert_allclose(sd["y"].eval({"x": x}), plain["y"].eval({"x": x}), 1e-4, 1e-5)
+    assert programs[0].stablehlo.count('kernel = "blend"') == 2
+    assert "gather" not in programs[0].stablehlo
+    assert programs[0].stablehlo.count("stablehlo.transpose") <= 2  # the feed's and the result's
+    found, expected = (each.calculate_gradients({"x": x}, "w")["w"] for each in (sd, plain))
+    np.testing.assert_allclose(found, expected, 1e-4, 1e-5)
 
 
 def test_the_pooling_ops(best_isa):

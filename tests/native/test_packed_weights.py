@@ -11,8 +11,8 @@ import pytest
 from jax import lax
 
 import sdjax
-from sdjax.kernels.native import calls
-from sdjax.lowering.optimize.common.numpy_moves import is_reversible, recover, run_in_numpy
+from sdjax.kernels.native import packing
+from sdjax.lowering.optimize.common.in_numpy import is_reversible, recover, run_in_numpy
 from sdjax.lowering.optimize.native import matmul
 from sdjax.lowering.optimize.trace import flatten
 from sdjax.runtime import derived
@@ -135,7 +135,7 @@ def test_any_bits_are_recovered_from_any_layout(isa, seeds):
         arrays = [rng.integers(1 << 32, size=(groups * n, depth, taps), dtype=np.uint32).view("f4") for n in widths]
 
         def packed(a, b, groups=groups):
-            return calls.pack(lax.rev(lax.concatenate([a, b], 0).transpose(2, 1, 0), (0,)), isa=isa, groups=groups)
+            return packing.pack(lax.rev(lax.concatenate([a, b], 0).transpose(2, 1, 0), (0,)), isa=isa, groups=groups)
 
         trace = flatten(jax.make_jaxpr(packed)(*arrays), final=True)
         assert is_reversible(trace)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import sdjax
-from sdjax.kernels.native import calls
+from sdjax.kernels.native import calls, packing
 from sdjax.kernels.native.calls import Activation, Axis, Epilogue, Windows
 from tests.native.test_kernels import (
     ACTIVATIONS,
@@ -133,9 +133,12 @@ def integer_case(isa, seed):
     options = {"windows": windows, "matrices": matrices, "signed": w_type is np.int8, "epilogue": epilogue}
     options |= {"shape": expected.shape, "dtype": np.float32 if kind == "floats" else expected.dtype}
     packs = matrices == 1 and columns and rng.integers(2)
+    if packs and seed % 2:
+        sizes = w.size // columns, groups, columns // groups
+        w, packs = packing.pack_codes_on_host(w, *[w_zero] * (w_zero is not None), isa=isa, sizes=sizes), False
 
     def function(x, w, x_zero, w_zero, *rest):
-        w = calls.pack_codes(w, w_zero, isa=isa, columns=columns, groups=groups) if packs else w
+        w = packing.pack_codes(w, w_zero, isa=isa, columns=columns, groups=groups) if packs else w
         return calls.integer_product(x, w, x_zero, w_zero, *rest, isa=isa, **options)
 
     return function, (x, w, x_zero, w_zero, offsets, *rest), expected

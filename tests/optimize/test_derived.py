@@ -118,3 +118,20 @@ def test_a_model_beyond_the_limit_keeps_its_memory(monkeypatch, limit, done_once
     sd = graph()
     assert ("work on weights done once" in rewrites(sd, {"x": X})) is done_once
     check(sd)
+
+
+def test_small_arithmetic_on_weights_compiles_nothing():
+    sd, codes = sdjax.SameDiff(), RNG.integers(-128, 128, (80, 80), np.int8)
+    scale, variance = sd.var("scale", V[0]), sd.var("variance", np.abs(V[:, :1]))
+    w = (sd.constant(codes).astype("int32") - 3).astype("float32") * scale / sd.math.sqrt(variance + 1)
+    with sd.record_programs() as programs:
+        found = (sd.placeholder("x", X.shape) @ (w * sd.math.rsqrt(variance))).eval({"x": X})
+    assert_near(found, X @ ((codes - 3.0) * V[0] / np.sqrt((np.abs(V[:, :1]) + 1) * np.abs(V[:, :1]))))
+    assert [each.name for each in programs] == ["forward"]
+
+
+def test_what_numpy_defines_otherwise_is_left_to_xla():
+    sd = sdjax.SameDiff()
+    saturated = (sd.var("w", W) * 1e4).astype("int8").astype("float32")
+    found = (sd.placeholder("x", X.shape) @ saturated).eval({"x": X})
+    assert_near(found, X @ np.trunc(np.clip(W * np.float32(1e4), -128, 127)))

@@ -169,7 +169,7 @@ ROWS = {
 
 def native(rewrites, *arguments, **options):
     """A row that runs with the native kernels on."""
-    names = (name if name == "Winograd" else f"native {name}" for name in rewrites.split(", "))
+    names = (f"native {name}" for name in rewrites.split(", "))
     return Row(", ".join(names), *arguments, True, **options)
 
 

@@ -25,7 +25,6 @@ INSTRUCTION_SETS = {
     "avx2": ["-mavx2", "-mfma"],
     "portable": [],
 }
-_SHARED = ("handlers", "threads")  # these use no vectors, so they are compiled once
 _FLAGS = ["-std=c++17", "-O2", "-DNDEBUG", "-fPIC", "-pthread", "-fvisibility=hidden", "-Wall", "-Wextra"]
 _FLAGS += ["-ffp-contract=fast", "-fno-math-errno"]
 
@@ -59,7 +58,8 @@ def build(objects: Path, out: Path = LIBRARIES, names: Sequence[str] = (), heade
     commands: dict[Path, list[str]] = {}
 
     def object_file(source: Path, name: str) -> str:
-        command = [*compiler, *(include if source.stem in _SHARED else INSTRUCTION_SETS[name]), "-c", str(source)]
+        is_shared = source.parent.name == "handlers" or source.stem == "threads"  # these use no vectors
+        command = [*compiler, *(include if is_shared else INSTRUCTION_SETS[name]), "-c", str(source)]
         key = hashlib.sha256(repr(command).encode() + header_text + source.read_bytes()).hexdigest()[:12]
         if not (path := objects / f"{source.stem}-{key}.o").exists():
             commands[path] = command
@@ -80,7 +80,7 @@ def build(objects: Path, out: Path = LIBRARIES, names: Sequence[str] = (), heade
 
 
 def _sources(*patterns: str) -> list[Path]:
-    return sorted(path for pattern in patterns for path in SOURCES.glob(pattern))
+    return sorted(path for pattern in patterns for path in SOURCES.rglob(pattern))
 
 
 def _run(command: list[str], target: Path) -> None:

@@ -3,22 +3,16 @@
 Each takes the name of an instruction set as `isa`, and gives a result of any `shape` with the right number of elements.
 """
 
-import ctypes
 import enum
 import math
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import Primitive
-from jax.interpreters import mlir
 
-from sdjax.ir.memory import aligned_empty
 from sdjax.kernels.native.library import load
 
 Shape = tuple[int, ...]
-
-_HEADER_SIZE, _WINOGRAD_TAPS = 16, 16  # as in kernels.h
 
 
 class Activation(enum.IntEnum):
@@ -107,7 +101,7 @@ class Shortcut(NamedTuple):
 def call(
     isa: str, kernel: str, shape: Shape | list[Shape], *operands: Any, dtype: Any = np.float32, **attributes: Any
 ) -> Any:
-    """Calls a kernel of handlers.cc. An operand of None is left out. A list of shapes gives a list of results."""
+    """Calls a kernel of src/handlers. An operand of None is left out. A list of shapes gives a list of results."""
     if isinstance(shape, list):
         types: Any = list(map(jax.ShapeDtypeStruct, shape, dtype if isinstance(dtype, list) else [dtype] * len(shape)))
     else:
@@ -218,6 +212,13 @@ def column_means(x: Any, *, isa: str, shape: Shape, sizes: Shape, divisor: float
     return call(isa, "column_means", shape, x, sizes=sizes, divisor=divisor)
 
 
+def blend(x: Any, places: Any, weights: Any, *, isa: str, axis: int) -> jax.Array:
+    """Weighted sums of x's slices along an axis, by tables of [taps, new size]. A place outside x adds nothing."""
+    (taps, size), before, after = places.shape, x.shape[:axis], x.shape[axis + 1 :]
+    sizes = math.prod(before), x.shape[axis], size, math.prod(after), taps
+    return call(isa, "blend", (*before, size, *after), x, places, weights, sizes=sizes)
+
+
 def assemble(
     *operands: Any, isa: str, shape: Shape, columns: int, pieces: tuple[Piece, ...], epilogue: Epilogue
 ) -> jax.Array:
@@ -253,14 +254,6 @@ def integer_product(
     """
     options = {"matrices": matrices, "signed": signed, **_geometry(windows), **epilogue._asdict()}
     return call(isa, "integer_product", shape, *operands, dtype=dtype, **options)
-
-
-def pack_codes(weights: Any, zero_points: Any = None, *, isa: str, columns: int, groups: int) -> jax.Array:
-    """Weights with the flat data of [depth, columns], in the order that `integer_product` reads them."""
-    depth, lanes = weights.size // columns, load(isa).vector_size
-    size = (math.ceil(depth / 4) + 1) * groups * math.ceil(columns // groups / lanes) * lanes
-    sizes = depth, groups, columns // groups
-    return call(isa, "pack_codes", (size,), weights, zero_points, dtype=np.int32, sizes=sizes)
 
 
 def quantize_dynamically(x: Any, *, isa: str) -> list[jax.Array]:
@@ -336,47 +329,3 @@ def roi_align(
     """As the op of this name, with means."""
     sizes, shape = (*x.shape, len(boxes), *bins, samples), (len(boxes), x.shape[1], *bins)
     return call(isa, "roi_align", shape, x, boxes, owners, sizes=sizes, scale=float(scale), aligned=aligned)
-
-
-# A primitive of its own, so that work on weights can be recognized and done by `pack_on_host`.
-pack_p = Primitive("native_pack")
-
-
-def pack(weights: Any, *, isa: str, groups: int = 1, winograd: bool = False) -> jax.Array:
-    """Weights of [..., depth, columns] in the order that the kernels read them."""
-    return pack_p.bind(weights, isa=isa, groups=groups, winograd=winograd)
-
-
-def _pack_sizes(shape: Shape, groups: int) -> tuple[int, int, int, int]:
-    return math.prod(shape[:-2]), shape[-2], groups, shape[-1] // groups
-
-
-def _packed_type(weights: Any, *, isa: str, groups: int, winograd: bool) -> Any:
-    (taps, depth, _, columns), lanes = _pack_sizes(weights.shape, groups), load(isa).vector_size
-    size = (_WINOGRAD_TAPS if winograd else taps) * depth * groups * math.ceil(columns / lanes) * lanes
-    return jax.core.ShapedArray((_HEADER_SIZE + size,), np.dtype(np.float32))
-
-
-def _pack_on_device(weights: Any, *, isa: str, groups: int, winograd: bool) -> jax.Array:
-    shape = _packed_type(weights, isa=isa, groups=groups, winograd=winograd).shape
-    return call(isa, "pack", shape, weights, sizes=_pack_sizes(weights.shape, groups), winograd=winograd)
-
-
-def pack_on_host(weights: np.ndarray, *, isa: str, groups: int, winograd: bool) -> np.ndarray:
-    """`pack` for a NumPy array with any strides. The result is aligned, so JAX takes it without a copy."""
-    size, sizes = (
-        _packed_type(weights, isa=isa, groups=groups, winograd=winograd).size,
-        _pack_sizes(weights.shape, groups),
-    )
-    source = np.require(weights, np.float32, "A").reshape(sizes[0], sizes[1], groups * sizes[3])
-    out = aligned_empty(size * source.itemsize).view(np.float32)
-    strides = (ctypes.c_int64 * 3)(*(stride // source.itemsize for stride in source.strides))
-    arguments = source.ctypes.data, (ctypes.c_int64 * 4)(*sizes), strides, winograd, out.ctypes.data, size
-    if not load(isa).functions.sdjax_pack(*arguments):
-        raise MemoryError(f"Could not pack weights of shape {weights.shape}.")
-    return out
-
-
-pack_p.def_abstract_eval(_packed_type)
-pack_p.def_impl(_pack_on_device)
-mlir.register_lowering(pack_p, mlir.lower_fun(_pack_on_device, multiple_results=False))

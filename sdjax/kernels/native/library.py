@@ -85,6 +85,7 @@ def _open(instruction_set: str) -> ctypes.CDLL:
     functions = ctypes.CDLL(str(build.LIBRARIES / build.library_name(instruction_set, build.source_digest())))
     pointer, integer = ctypes.c_void_p, ctypes.c_int64
     functions.sdjax_pack.argtypes = [pointer, integer * 4, integer * 3, ctypes.c_bool, pointer, integer]
+    functions.sdjax_pack_codes.argtypes = [pointer, pointer, ctypes.c_bool, integer * 3, pointer]
     functions.sdjax_pack.restype = functions.sdjax_supports.restype = ctypes.c_bool
     functions.sdjax_vector_size.restype = integer
     return functions

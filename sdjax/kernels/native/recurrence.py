@@ -19,7 +19,7 @@ from jax.interpreters import ad, batching, mlir
 
 from sdjax.kernels import derivatives
 from sdjax.kernels.derivatives import Arrays
-from sdjax.kernels.native import calls, hints, library
+from sdjax.kernels.native import calls, hints, library, packing
 
 
 class Cell(NamedTuple):
@@ -128,7 +128,7 @@ def backward(inputs: Any, weights: Any, _bias: Any, live: Any, *others: Any, cel
 def _shared(weights: Any, live: Any, states: Arrays, cell: Cell, isa: str, turn: Callable[[Any], Any]) -> Arrays:
     """The operands that both kernels start with."""
     parts = jnp.split(weights, [2 * len(weights)], 1) if cell.reset_first else [weights]
-    return (*(calls.pack(turn(part), isa=isa) for part in parts), None)[:2] + (live, *states, None)[:3]
+    return (*(packing.pack(turn(part), isa=isa) for part in parts), None)[:2] + (live, *states, None)[:3]
 
 
 def _attributes(cell: Cell, *sizes: int) -> dict[str, Any]:

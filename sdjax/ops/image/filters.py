@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
+from sdjax.kernels.native.hints import hint, may_round
 from sdjax.ops.context import xp
 from sdjax.ops.signature import Array
 
@@ -40,6 +42,13 @@ TRIANGLE = Filter(1, lambda d: 1 - d)
 KEYS = Filter(2, cubic(0, 0.5))
 MITCHELL = Filter(2, cubic(1 / 3, 1 / 3))
 GAUSSIAN = Filter(1.5, lambda d: xp.exp(-2 * d * d))
+
+
+def as_resize(result: Array, x: Array, axis: int, places: Any, weights: Any) -> Array:
+    """`result`, marked as weighted sums of x along an axis for the native kernel. The tables are [taps, new size]."""
+    if not may_round() or x.dtype != np.float32:
+        return result
+    return hint(result, "resize", *lax.stop_gradient((x, places.astype(np.int32), weights)), axis=axis)
 
 
 def cubic_kernel(distance: Any, a: float) -> Any:

@@ -13,7 +13,7 @@ from sdjax.ir.dtypes import FLOAT32, FLOAT64, HostArray, is_float
 from sdjax.ir.errors import ArgumentError
 from sdjax.ops.context import available, widened, xp
 from sdjax.ops.geometry import need_sizes, some_axes
-from sdjax.ops.image.filters import cubic_kernel
+from sdjax.ops.image.filters import as_resize, cubic_kernel
 from sdjax.ops.problems import Problem, dtype_problem, shape_problem
 from sdjax.ops.registry import op
 from sdjax.ops.signature import Array, Axes, Ints, Static, Tensor
@@ -114,12 +114,14 @@ def _blend(x: Array, axis: int, places: HostArray, weights: HostArray) -> Array:
     before, after = (1,) * axis, (1,) * (x.ndim - axis - 1)
     shares = xp.asarray(weights.astype(x.dtype))
     if places.shape[1] > 4:
-        return xp.sum(xp.take(x, places, axis, mode="clip") * shares.reshape(*before, *places.shape, *after), axis + 1)
-    first, *rest = (
-        xp.take(x, column, axis, mode="clip") * shares[:, tap].reshape(*before, -1, *after)
-        for tap, column in enumerate(places.T)
-    )
-    return sum(rest, first)
+        total = xp.sum(xp.take(x, places, axis, mode="clip") * shares.reshape(*before, *places.shape, *after), axis + 1)
+    else:
+        first, *rest = (
+            xp.take(x, column, axis, mode="clip") * shares[:, tap].reshape(*before, -1, *after)
+            for tap, column in enumerate(places.T)
+        )
+        total = sum(rest, first)
+    return as_resize(total, x, axis, places.T.copy(), weights.T.astype(x.dtype, "C"))
 
 
 @op()

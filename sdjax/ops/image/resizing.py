@@ -18,7 +18,7 @@ from sdjax.ir.enums import Choice
 from sdjax.ir.errors import ArgumentError
 from sdjax.ops.context import index_dtype, widened, xp
 from sdjax.ops.geometry import need_rank
-from sdjax.ops.image.filters import GAUSSIAN, KEYS, MITCHELL, TRIANGLE, Filter, cubic, lanczos
+from sdjax.ops.image.filters import GAUSSIAN, KEYS, MITCHELL, TRIANGLE, Filter, as_resize, cubic, lanczos
 from sdjax.ops.problems import Problem, shape_problem
 from sdjax.ops.registry import op
 from sdjax.ops.signature import Array, Ints, Ordered, Static
@@ -135,13 +135,14 @@ def _blend(x: Array, axis: int, taps: Array, weights: Array) -> Array:
     """The weighted means of pixels along an axis. `taps` and `weights` are [taps, output pixels]."""
     # A zero-weight tap reads a 0 from beyond the edge, so that it cannot propagate a NaN.
     taps = xp.where(weights == 0, x.shape[axis], xp.clip(taps, 0, x.shape[axis] - 1))
-    weights = xp.expand_dims(weights / weights.sum(0), tuple(range(2, x.ndim - axis + 1)))
+    weights = weights / weights.sum(0)
 
     def add(total: Array, tap: tuple[Array, Array]) -> tuple[Array, None]:
         return total + xp.take(x, tap[0], axis, mode="fill", fill_value=0) * tap[1], None
 
     zeros = xp.zeros((*x.shape[:axis], taps.shape[1], *x.shape[axis + 1 :]), x.dtype)
-    return lax.scan(add, zeros, (taps, weights), unroll=4)[0]
+    total = lax.scan(add, zeros, (taps, xp.expand_dims(weights, tuple(range(2, x.ndim - axis + 1)))), unroll=4)[0]
+    return as_resize(total, x, axis, taps, weights)
 
 
 def _resample(x: Array, grids: dict[int, _Grid], find_taps: Callable[[_Grid, DType], tuple[Array, Array]]) -> Array:

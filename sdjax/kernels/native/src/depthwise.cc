@@ -123,7 +123,7 @@ Range lines_read(const Axis& y, Range lines) {
 Convolution band_of(Convolution c, Range lines, const float* images, float* out) {
   const Range read = lines_read(c.y, lines);
   c.y.padding += read.begin - lines.begin * c.y.stride;
-  c.batch = 1, c.y.in = read.size(), c.y.out = lines.size(), c.images = images, c.out = out;
+  c.batch = 1, c.y.in = read.size(), c.y.out = lines.size(), c.images = images, c.out = out, c.is_band = true;
   return c;
 }
 

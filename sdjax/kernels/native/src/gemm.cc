@@ -29,6 +29,7 @@ struct Product {
   float* out;
   i64 out_stride;
   const BlockWeights* quantized = nullptr;  // takes the place of b
+  bool streams_out = true;
 };
 
 // Computes a block of the output. `set_left` points a PanelProduct at the block's rows, for a range of depth.
@@ -48,6 +49,7 @@ void multiply_block(const Product& p, Range rows, Range columns, FunctionRef<Dep
   PanelProduct panel;
   panel.rows = rows.size();
   panel.out_stride = p.out_stride;
+  panel.streams_out = p.streams_out;
   if (!p.panels) panel.next_b_stride = p.b.row_stride;
   for (i64 tap = 0; tap < p.taps; tap += tap_step) {
     for (i64 start = 0; start < max(p.depth, 1); start += depth_step) {
@@ -227,6 +229,17 @@ void point_at_windows(const Convolution& c, const float* images, i64 row_taps, R
   i64 x = pixels.begin % across.out, y = pixels.begin / across.out % down.out;
   i64 image = pixels.begin / across.out / down.out;
   for (i64 row = 0; row < pixels.size(); row += kTileRows) {
+    // Most tiles are the one before them, moved along its line.
+    if (row && x >= kTileRows && x + kTileRows < across.out && row + kTileRows < pixels.size() && down.is_inside(y) &&
+        across.is_inside(x - kTileRows) && across.is_inside(x + kTileRows - 1)) {
+      const float* const* before = table - taps * kTileRows;
+      const i64 shift = kTileRows * across.stride * channels;
+      for (i64 tap = 0; tap < taps; ++tap, table += kTileRows, before += kTileRows) {
+        UNROLL for (int i = 0; i < kTileRows; ++i) table[i] = before[i] + shift;
+      }
+      x += kTileRows;
+      continue;
+    }
     i64 at[kTileRows][3];
     const float* corners[kTileRows];
     bool inside = true;
@@ -286,7 +299,9 @@ void convolve_block(const Convolution& c, i64 group, Range pixels, Range columns
                         c.weights.matrix.at(0, group * width),
                         c.epilogue.at(group * width, group * width),
                         c.out + group * width,
-                        c.out_channels};
+                        c.out_channels,
+                        nullptr,
+                        !c.is_band};
   if (is_pointwise(c.y) && is_pointwise(c.x))
     return multiply_matrices(product, {images, c.channels, 1}, pixels, columns);
   const bool skips = packed && packed[kAllFinite] && depth >= 16;  // zero times infinity is NaN

@@ -18,7 +18,8 @@ struct PanelProduct {
   // The panel that will be needed next, which is fetched into the cache meanwhile.
   std::uintptr_t next_b = 0;
   i64 next_b_stride = kPanelWidth;
-  bool streams_a = false;  // fetch the next rows of a instead, which must be contiguous
+  bool streams_a = false;   // fetch the next rows of a instead, which must be contiguous
+  bool streams_out = true;  // fetch the next rows of the result and the residual, which may not be in the cache
   Epilogue epilogue;
   float* out = nullptr;
   i64 out_stride = 0;

@@ -1,4 +1,4 @@
-// The kernels' interface. They trust their arguments, which handlers.cc checks. All strides are in elements.
+// The kernels' interface. They trust their arguments, which their handlers check. All strides are in elements.
 #pragma once
 
 #include <initializer_list>
@@ -142,6 +142,7 @@ struct Convolution {
   const float* winograd;  // optional: the same weights, packed for winograd()
   Epilogue epilogue;
   float* out;
+  bool is_band = false;  // the result is in this thread's cache already
 };
 void convolve(const Pool& pool, const Convolution& problem);
 // For weights that are not packed. Each group keeps its number of channels, which divides kVectorSize.
@@ -160,6 +161,16 @@ struct ColumnMeans {
   float* out;
 };
 void column_means(const Pool& pool, const ColumnMeans& problem);
+
+// Resizes the middle axis of [outer, old_size, inner]. Each new position is a weighted sum of some old ones.
+struct Blend {
+  i64 outer, old_size, new_size, inner, taps;
+  const float* x;
+  const std::int32_t* places;  // [taps, new_size], like the weights. One outside the axis adds nothing.
+  const float* weights;
+  float* out;
+};
+void blend(const Pool& pool, const Blend& problem);
 
 // A strided array, and its place in a result. There, its last axis is contiguous and stays within one row.
 struct Piece {

@@ -24,12 +24,14 @@ __attribute__((noinline)) void multiply_tile(const PanelProduct& p, i64 row, Pre
   float* out = p.out + row * out_stride;
   const float* residual = p.epilogue.residual ? p.epilogue.residual + row * out_stride : nullptr;
   Vec sums[Rows][Vectors];
-  UNROLL for (int r = 0; r < Rows; ++r) {
-    UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = Vec{};
-    UNROLL for (int line = 0; line < Vectors * kLanes; line += 16) {
-      const i64 next_tile = (r + kTileRows) * out_stride + line;
-      prefetch(address_of(out, next_tile));
-      if (residual) prefetch(address_of(residual, next_tile));
+  UNROLL for (int r = 0; r < Rows; ++r) { UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = Vec{}; }
+  if (p.streams_out) {
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      UNROLL for (int line = 0; line < Vectors * kLanes; line += 16) {
+        const i64 next_tile = (r + kTileRows) * out_stride + line;
+        prefetch(address_of(out, next_tile));
+        if (residual) prefetch(address_of(residual, next_tile));
+      }
     }
   }
 

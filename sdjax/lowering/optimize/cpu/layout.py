@@ -68,7 +68,9 @@ def _convolved(trace: Trace) -> set[Var]:
         name = equation.primitive.name
         if name == CONVOLUTION and equation.params["dimension_numbers"].lhs_spec[:2] == (0, 1):
             found.update(variables(equation.invars[:1]))
-        elif name in _SINKABLE and name != "transpose" and not found.isdisjoint(equation.outvars):
+        elif found.isdisjoint(equation.outvars):
+            continue
+        elif (name in _SINKABLE and name != "transpose") or _is_hint(equation, "resize"):
             found.update(variables(equation.invars))
     return found
 
@@ -111,6 +113,9 @@ def _sink_transpose(edit: Editor, equation: Equation, order: Order, is_image: bo
         operands = [_permuted(edit, atom, order) if atom.aval.ndim else atom for atom in equation.invars]
         turned = edit.clone(equation, operands, operands[0].aval.shape)
         return edit.transposed(turned, back) if shape else turned
+    if _is_hint(equation, "resize") and is_image:
+        operands = [*(_permuted(edit, atom, order) for atom in equation.invars[:2]), *equation.invars[2:]]
+        return edit.transposed(edit.clone(equation, operands, _ordered(shape, order), axis=back[params["axis"]]), back)
     if name == "split":
         x = _permuted(edit, equation.invars[0], order)
         parts = edit.emit(lax.split, x, sizes=tuple(map(int, params["sizes"])), axis=back[params["axis"]])

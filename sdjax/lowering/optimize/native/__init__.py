@@ -15,7 +15,7 @@ from sdjax.lowering.optimize.native.attention import find_attention
 from sdjax.lowering.optimize.native.convolution import find_convolution
 from sdjax.lowering.optimize.native.hinted import find_hinted
 from sdjax.lowering.optimize.native.integer import find_dynamic_quantization, find_integer_product
-from sdjax.lowering.optimize.native.matching import Dataflow, Fusion
+from sdjax.lowering.optimize.native.matching import PREFIX, Dataflow, Fusion
 from sdjax.lowering.optimize.native.matmul import find_matmul, operands_of
 from sdjax.lowering.optimize.native.normalization import find_l1_norm, find_normalization, find_softmax
 from sdjax.lowering.optimize.native.pieces import MOVES, SCALINGS, find_pieces
@@ -24,8 +24,6 @@ from sdjax.lowering.optimize.native.quantized import find_quantized_matmul
 from sdjax.lowering.optimize.primitives import CONVOLUTION, MATMUL
 from sdjax.lowering.optimize.target import Job, note
 from sdjax.lowering.optimize.trace import Atom, Equation, Trace, Var, node_of, without_dead_code
-
-PREFIX = "native "  # of each kernel's name and pattern, and of the rewrites that `sd.explain()` lists
 
 # Each pattern with its finder and the primitives that this starts from. Earlier ones have the first pick of equations.
 _PATTERNS = {
@@ -39,7 +37,7 @@ _PATTERNS = {
     "matmul": (find_matmul, [MATMUL]),
     "pool": (find_pool, ["div", "reduce_window_max", "reduce_window_sum"]),
     "convolution": (find_convolution, [CONVOLUTION]),
-    "trees and regions": (find_hinted, [hint_p.name]),
+    "trees and images": (find_hinted, [hint_p.name]),
     "mean": (find_mean, ["div", "reduce_sum"]),
     "copy": (find_pieces, [*MOVES, *SCALINGS]),
 }

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import lax
 
-from sdjax.kernels.native import calls, library
+from sdjax.kernels.native import calls, library, packing
 from sdjax.kernels.native.calls import Axis, Windows
 from sdjax.lowering.optimize.editor import Editor
 from sdjax.lowering.optimize.native.epilogues import Tail, find_tail
-from sdjax.lowering.optimize.native.matching import Dataflow, Fusion, call, renamed
+from sdjax.lowering.optimize.native.matching import PREFIX, Dataflow, Fusion, call, renamed
 from sdjax.lowering.optimize.native.matmul import MIN_WORK
 from sdjax.lowering.optimize.native.views import View, has_contiguous_axis, view_of
 from sdjax.lowering.optimize.primitives import Convolution
@@ -55,10 +55,10 @@ def find_convolution(flow: Dataflow, equation: Equation) -> Fusion | None:
             return call(edit, calls.depthwise, images, weights, *added, windows=windows, **options)
         transformed = None
         if packs and edit.job.target.rounding and _suits_winograd(windows):
-            note("Winograd", node_of(equation))
-            transformed = call(edit, calls.pack, weights, winograd=True)
+            note(f"{PREFIX}Winograd", node_of(equation))
+            transformed = call(edit, packing.pack, weights, winograd=True)
         if packs:
-            weights = call(edit, calls.pack, weights, groups=conv.groups)
+            weights = call(edit, packing.pack, weights, groups=conv.groups)
             if (view := _as_matrix(edit, images, windows)) is not None:
                 options |= {"sizes": (*view.shape, out_channels), "layouts": (view.layout, None)}
                 return call(edit, calls.matmul, view.source, weights, *added, **options)
@@ -94,7 +94,7 @@ def _banded(name: str, x: Atom, w: Atom, windows: Windows, tail: Tail, reader: R
 
     def emit(edit: Editor) -> Atom:
         images, padded = _with_contiguous_rows(edit, renamed(edit, x), windows)
-        first = images, call(edit, calls.pack, renamed(edit, w)), *tail.read(edit)
+        first = images, call(edit, packing.pack, renamed(edit, w)), *tail.read(edit)
         options = {"windows": (padded, reader.windows), "epilogues": (tail.epilogue, reader.tail.epilogue)}
         second = renamed(edit, reader.weights), *reader.tail.read(edit)
         return call(

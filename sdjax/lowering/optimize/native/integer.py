@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sdjax.kernels.native import calls
+from sdjax.kernels.native import calls, packing
 from sdjax.kernels.native.calls import Axis, Windows
 from sdjax.lowering.optimize.editor import Editor
 from sdjax.lowering.optimize.native.codes import BYTES, Codes, Rescaling, after_floats, after_sums, dequantized
@@ -125,7 +125,9 @@ def _fusion(
             flat(edit, each) for each in (renamed(edit, x.zero), renamed(edit, w.zero), *rescaling.renamed(edit))
         )
         if packs:
-            weights = call(edit, calls.pack_codes, weights, w_zero, columns=windows.out_channels, groups=windows.groups)
+            weights = call(
+                edit, packing.pack_codes, weights, w_zero, columns=windows.out_channels, groups=windows.groups
+            )
         options = {"windows": windows, "matrices": matrices, "signed": w.codes.aval.dtype == np.int8}
         options |= {"shape": result.aval.shape, "dtype": result.aval.dtype, "epilogue": rescaling.tail.epilogue}
         return call(edit, calls.integer_product, images, weights, x_zero, w_zero, *rest, **options)

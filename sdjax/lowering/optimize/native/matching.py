@@ -12,6 +12,7 @@ from sdjax.kernels.native.hints import hint_p
 from sdjax.lowering.optimize.editor import Editor
 from sdjax.lowering.optimize.trace import Atom, Equation, Trace, Var, is_literal, size_in_bytes, variables
 
+PREFIX = "native "  # of each kernel's name and pattern, and of the rewrites that `sd.explain()` lists
 RESHAPES = ("reshape", "squeeze", "broadcast_in_dim")
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from jax import lax
 
-from sdjax.kernels.native import calls
+from sdjax.kernels.native import calls, packing
 from sdjax.lowering.optimize.editor import Editor
 from sdjax.lowering.optimize.native.epilogues import Tail, find_tail
 from sdjax.lowering.optimize.native.matching import Dataflow, Fusion, call, renamed
@@ -141,7 +141,7 @@ class _Family:
             edit.note("sibling products merged")
             weights, shape = edit.emit(_joined, *matrices), (left.shape[2], sum(widths))
             bias = None if bias is None else edit.emit(_joined, *(vector(edit, each) for each in biases))
-        operands = left.source, call(edit, calls.pack, weights), bias, *tail.read(edit)[1:]
+        operands = left.source, call(edit, packing.pack, weights), bias, *tail.read(edit)[1:]
         options = {"sizes": (*left.shape, sum(widths)), "layouts": (left.layout, None), "epilogue": tail.epilogue}
         result = call(edit, calls.matmul, *operands, shape=shape, **options)
         shapes = tuple(each.result.aval.shape for _, each in self.members)

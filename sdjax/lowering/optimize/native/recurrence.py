@@ -5,8 +5,7 @@ from dataclasses import replace
 from sdjax.kernels.native import recurrence
 from sdjax.kernels.native.recurrence import backward_p, forward_p
 from sdjax.lowering.optimize.editor import Editor, rewrite
-from sdjax.lowering.optimize.native import PREFIX
-from sdjax.lowering.optimize.native.matching import call
+from sdjax.lowering.optimize.native.matching import PREFIX, call
 from sdjax.lowering.optimize.target import Job, note
 from sdjax.lowering.optimize.trace import Atom, Equation, Trace, node_of, variables
 
