@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from sdjax.evaluation.base import BaseEvaluation, Metric, table
-from sdjax.evaluation.rows import Rows, read_rows
+from sdjax.evaluation.rows import Rows, as_counts, read_rows
 from sdjax.ir.dtypes import HostArray
 from sdjax.ir.errors import ArgumentError, OutOfRangeError, ShapeError, count, listing
 
@@ -40,11 +40,15 @@ class Accumulator(BaseEvaluation):
     def new_instance(self) -> Self:
         return type(self)(**self._arguments())
 
-    def eval(self, labels: Any, predictions: Any, mask: Any = None) -> None:
-        axis = (
-            1 if self.axis is None and self._width else self.axis
-        )  # a known number of columns resolves an ambiguous shape
-        rows = read_rows(labels, predictions, mask, axis, self._PER_OUTPUT_MASKS, self._CLASS_NUMBERS)
+    def eval(self, labels: Any, predictions: Any, mask: Any = None, *, weights: Any = None) -> None:
+        """Adds a batch, leaving out what has a mask of 0. A batch that is refused changes nothing.
+
+        Args:
+            weights: How many times each example counts, in any shape that a mask may have.
+        """
+        # A known number of columns resolves an ambiguous shape.
+        axis = 1 if self.axis is None and self._width else self.axis
+        rows = read_rows(labels, predictions, mask, weights, axis, self._PER_OUTPUT_MASKS, self._CLASS_NUMBERS)
         if len(rows.predictions):
             width = self._width_of(rows)
             self._require_width(width)
@@ -93,7 +97,9 @@ class Accumulator(BaseEvaluation):
         width, state = count(stored["columns"], "columns"), {}
         self._require_width(width)
         for name, empty in self._empty(width).items():
-            array = state[name] = np.array(stored[name], empty.dtype)
+            is_count = empty.dtype == np.int64  # weights can make it a fraction
+            array = np.array(stored[name], np.float64 if is_count else empty.dtype)
+            state[name] = as_counts(array) if is_count else array
             if array.ndim != empty.ndim or any(n and n != m for n, m in zip(empty.shape, array.shape, strict=True)):
                 raise ShapeError(f"{name!r} has the shape {array.shape}, which does not suit {width} columns.")
         self._add(width, state)

@@ -33,7 +33,8 @@ class Metric(Choice):
 class BaseEvaluation(Serializable):
     """Accumulates batches of labels and predictions, and computes metrics over all of them.
 
-    A subclass implements `eval`, `merge`, `reset`, `new_instance`, `metrics` and `get_value`.
+    A subclass implements `eval`, `merge`, `reset`, `new_instance`, `metrics` and `get_value`. For batches with
+    sample weights, its `eval` also takes `weights=`.
     """
 
     def eval(self, labels: Any, predictions: Any, mask: Any = None) -> None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sdjax.evaluation.accumulator import Accumulator, State, ratio
-from sdjax.evaluation.rows import Rows, bin_counts, class_probabilities, classes_of
+from sdjax.evaluation.rows import Rows, as_counts, bin_counts, class_probabilities, classes_of
 from sdjax.evaluation.serialization import register
 from sdjax.ir.dtypes import HostArray
 from sdjax.ir.errors import count
@@ -52,7 +52,7 @@ class EvaluationCalibration(Accumulator):
 
     @property
     def label_counts_each_class(self) -> HostArray:
-        return self._state["reliability"][1].sum(axis=1).astype(np.int64)
+        return as_counts(self._state["reliability"][1].sum(axis=1))
 
     @property
     def prediction_counts_each_class(self) -> HostArray:
@@ -61,9 +61,7 @@ class EvaluationCalibration(Accumulator):
     def get_reliability_diagram(self, label: int) -> ReliabilityDiagram:
         counts, positives, sums = self._state["reliability"][:, self._position(label)]
         shown = (counts > 0) | (not self.exclude_empty_bins)
-        return ReliabilityDiagram(
-            ratio(sums, counts)[shown], ratio(positives, counts)[shown], counts[shown].astype(int)
-        )
+        return ReliabilityDiagram(ratio(sums, counts)[shown], ratio(positives, counts)[shown], as_counts(counts[shown]))
 
     def get_residual_plot(self, label: int | None = None) -> Histogram:
         """Of abs(label - probability): over all classes, or for one class on the examples that belong to it."""
@@ -93,15 +91,15 @@ class EvaluationCalibration(Accumulator):
         return state | {"residuals": histograms, "probabilities": histograms}
 
     def _batch_state(self, rows: Rows, width: int) -> State:
-        p = class_probabilities(rows)
+        p, weights = class_probabilities(rows), rows.weights[:, :1]
         true = classes_of(rows, width)[:, None] == np.arange(width)
 
-        def binned(values: HostArray, bins: int, *weights: Any) -> HostArray:
-            return np.stack([bin_counts(values, np.arange(bins) / bins, weight) for weight in weights])
+        def binned(values: HostArray, bins: int, *counted: Any) -> HostArray:
+            return np.stack([bin_counts(values, np.arange(bins) / bins, each * weights) for each in counted])
 
         return {
             "reliability": binned(p, self.reliability_bins, True, true, p),
-            "predicted": np.bincount(p.argmax(axis=1), minlength=width),
-            "residuals": binned(abs(true - p), self.histogram_bins, True, true).astype(np.int64),
-            "probabilities": binned(p, self.histogram_bins, True, true).astype(np.int64),
+            "predicted": as_counts(np.bincount(p.argmax(axis=1), weights[:, 0], width)),
+            "residuals": as_counts(binned(abs(true - p), self.histogram_bins, True, true)),
+            "probabilities": as_counts(binned(p, self.histogram_bins, True, true)),
         }

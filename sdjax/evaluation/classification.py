@@ -12,6 +12,7 @@ from sdjax.evaluation.base import Metric, table
 from sdjax.evaluation.plots import plot_confusion
 from sdjax.evaluation.rows import (
     Rows,
+    as_counts,
     class_probabilities,
     classes_of,
     probabilities_of,
@@ -215,14 +216,15 @@ class Evaluation(_ConfusionMetrics):
         return self._width or None
 
     @property
-    def num_examples(self) -> int:
-        return int(self._state["pairs"][:, 2].sum())
+    def num_examples(self) -> float:
+        """An integer, or with weights their sum."""
+        return as_counts(self._pairs()[2].sum()).item()
 
     @property
     def confusion_matrix(self) -> HostArray:
         """Counts by true class (rows) and predicted class (columns)."""
-        actual, predicted, n = self._state["pairs"].T
-        matrix = np.zeros((self._width, self._width), np.int64)
+        actual, predicted, n = self._pairs()
+        matrix = np.zeros((self._width, self._width), n.dtype)
         matrix[actual, predicted] = n
         return matrix
 
@@ -249,7 +251,7 @@ class Evaluation(_ConfusionMetrics):
         if not self._width:
             raise ArgumentError("there is nothing to plot: this evaluation has seen no examples.")
         matrix = self.confusion_matrix
-        shown = matrix / np.maximum(matrix.sum(axis=1, keepdims=True), 1) if normalize else matrix
+        shown = np.nan_to_num(ratio(matrix, matrix.sum(axis=1, keepdims=True))) if normalize else matrix
         return plot_confusion(shown, [str(name) for name in self.labels or range(self._width)], ax)
 
     def stats(self) -> str:
@@ -269,11 +271,17 @@ class Evaluation(_ConfusionMetrics):
     def _macro(self, values: HostArray, counts: _Counts) -> float:
         return mean_of_defined(values, 0.0)
 
-    def _counts(self) -> _Counts:
+    def _pairs(self) -> tuple[HostArray, HostArray, HostArray]:
         actual, predicted, n = self._state["pairs"].T
+        return actual.astype(np.int64), predicted.astype(np.int64), n
+
+    def _counts(self) -> _Counts:
+        actual, predicted, n = self._pairs()
         groups = (actual, n * (actual == predicted)), (predicted, n), (actual, n)
-        tp, positives, true = (np.bincount(c, weights, self._width).astype(np.int64) for c, weights in groups)
-        return _Counts(tp, positives - tp, true - tp, n.sum() - positives - true + tp)
+        tp, positives, true = (np.bincount(c, weights, self._width).astype(n.dtype) for c, weights in groups)
+        tn = n.sum() - positives - true + tp
+        tn[tn < n.sum() * 1e-14] = 0  # sums of weights are rounded, and a rate of 0 / 0 must stay undefined
+        return _Counts(tp, positives - tp, true - tp, tn)
 
     def _width_of(self, rows: Rows) -> int:
         columns = rows.predictions.shape[1]
@@ -289,13 +297,13 @@ class Evaluation(_ConfusionMetrics):
 
     def _batch_state(self, rows: Rows, width: int) -> State:
         predicted, actual = self._predicted(rows, width), classes_of(rows, width)
-        hits = len(actual)
+        hits = weights = rows.weights[:, 0]
         if 1 < self.top_n < width:
             scores, own = rows.predictions, np.take_along_axis(rows.predictions, actual[:, None], axis=1)
             ahead = (scores > own) | ((scores == own) & (np.arange(width) < actual[:, None]))
-            hits = int((ahead.sum(axis=1) < self.top_n).sum())
-        pairs = np.stack([actual, predicted, np.ones_like(actual)], axis=1)
-        return {"pairs": _summed(pairs, width), "in_top_n": np.asarray(hits, np.int64)}
+            hits = weights[ahead.sum(axis=1) < self.top_n]
+        pairs = np.stack([actual, predicted, weights], axis=1)
+        return {"pairs": _summed(pairs, width), "in_top_n": as_counts(hits.sum())}
 
     def _predicted(self, rows: Rows, width: int) -> HostArray:
         threshold, columns = self.binary_decision_threshold, rows.predictions.shape[1]
@@ -324,7 +332,7 @@ class Evaluation(_ConfusionMetrics):
 
 def _summed(pairs: HostArray, classes: int) -> HostArray:
     keys, groups = np.unique(pairs[:, 0] * classes + pairs[:, 1], return_inverse=True)
-    return np.stack([*np.divmod(keys, classes), np.bincount(groups, pairs[:, 2]).astype(np.int64)], axis=1)
+    return as_counts(np.stack([*np.divmod(keys, classes), np.bincount(groups, pairs[:, 2])], axis=1))
 
 
 @register
@@ -370,4 +378,4 @@ class EvaluationBinary(_ConfusionMetrics):
             scores = scores_of(rows)
             predicted = scores > np.asarray(self.decision_threshold, scores.dtype)
         cases = (true & predicted, ~true & predicted, true & ~predicted, ~true & ~predicted)
-        return {"counts": np.stack([(case & rows.valid).sum(axis=0) for case in cases])}
+        return {"counts": np.stack([(case * rows.weights).sum(axis=0) for case in cases])}

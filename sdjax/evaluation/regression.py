@@ -84,7 +84,8 @@ class RegressionEvaluation(Accumulator):
         values = np.stack([rows.labels, rows.predictions], axis=1).astype(np.float64, copy=False)
         with np.errstate(over="ignore", invalid="ignore"):
             errors = abs(values[:, 0] - values[:, 1])
-            return _moments(values, rows.valid) | {"errors": np.stack([errors.sum(axis=0), (errors**2).sum(axis=0)])}
+            sums = [(rows.weights * each).sum(axis=0) for each in (errors, errors**2)]
+            return _moments(values, rows.weights) | {"errors": np.stack(sums)}
 
     def _merge_states(self, parts: Sequence[State]) -> State:
         stacked = {name: np.stack([part[name] for part in parts]) for name in parts[0]}
@@ -99,7 +100,7 @@ def _moments(values: HostArray, weights: HostArray) -> State:
     n = weights.sum(axis=0)
     origin = np.take_along_axis(values, weights.argmax(axis=0)[None, None], axis=0)[0]  # equal values then give 0
     shifted = values - origin
-    offset = (shifted * weights[:, None]).sum(axis=0) / np.maximum(n, 1)
+    offset = (shifted * weights[:, None]).sum(axis=0) / np.where(n > 0, n, 1)
     a, b = np.moveaxis(shifted - offset, 1, 0)
     products = np.stack([(weights * x * y).sum(axis=0) for x, y in ((a, a), (b, b), (a, b))])
     return {"count": n, "means": origin + offset, "products": products}

@@ -9,7 +9,7 @@ import numpy as np
 from sdjax.evaluation.accumulator import Accumulator, State, checked_names, mean_of_defined, ratio
 from sdjax.evaluation.base import Metric
 from sdjax.evaluation.plots import plot_roc
-from sdjax.evaluation.rows import Rows, bin_counts, classes_of, probabilities_of, scores_of, truths_of
+from sdjax.evaluation.rows import Rows, as_counts, bin_counts, classes_of, probabilities_of, scores_of, truths_of
 from sdjax.evaluation.serialization import register
 from sdjax.ir.dtypes import HostArray
 from sdjax.ir.errors import ShapeError, count
@@ -51,19 +51,25 @@ class _Ranking(Accumulator):
             return {"counts": np.zeros((2, width, self.threshold_steps + 1), np.int64)}
         return {"scores": np.zeros((0, width)), "labels": np.zeros((0, width), np.int8)}
 
-    def _ranking_state(self, true: HostArray, scores: HostArray, valid: Any = True) -> State:
+    def _ranking_state(self, true: HostArray, scores: HostArray, weights: HostArray) -> State:
+        """An exact state has "weights" only if some were given."""
         if self.threshold_steps:
-            counts = [bin_counts(scores, self._edges(), side & valid) for side in (~true, true)]
-            return {"counts": np.stack(counts).astype(np.int64)}
-        return {"scores": scores.copy(), "labels": np.where(valid, true, _MASKED).astype(np.int8)}
+            counts = [bin_counts(scores, self._edges(), side * weights) for side in (~true, true)]
+            return {"counts": as_counts(np.stack(counts))}
+        state = {"scores": scores.copy(), "labels": np.where(weights, true, _MASKED).astype(np.int8)}
+        return state if weights.dtype == np.bool_ else state | {"weights": weights.copy()}
 
     def _merge_states(self, parts: Sequence[State]) -> State:
         if self.threshold_steps:
             return super()._merge_states(parts)
+        if any("weights" in part for part in parts):
+            parts = [{"weights": np.ones(part["scores"].shape)} | part for part in parts]
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     def _restore(self, stored: Mapping[str, Any]) -> None:
         super()._restore(stored)
+        if "weights" in stored and not self.threshold_steps:
+            self._state["weights"] = np.array(stored["weights"], np.float64).reshape(self._state["scores"].shape)
         if len({len(array) for array in self._state.values()}) > 1:
             raise ShapeError("there are not as many scores as labels.")
 
@@ -76,7 +82,8 @@ class _Ranking(Accumulator):
             seen = state["labels"][:, column] != _MASKED
             thresholds, groups = np.unique(state["scores"][seen, column], return_inverse=True)
             true = state["labels"][seen, column] == 1
-            negatives, positives = (np.bincount(groups[side], minlength=len(thresholds)) for side in (~true, true))
+            weights = state["weights"][seen, column] if "weights" in state else 1
+            negatives, positives = (np.bincount(groups, side * weights, len(thresholds)) for side in (~true, true))
         return np.r_[np.inf, thresholds[::-1]], np.r_[0, negatives[::-1].cumsum()], np.r_[0, positives[::-1].cumsum()]
 
     def _roc_curve(self, column: int) -> RocCurve:
@@ -140,7 +147,7 @@ class ROC(_Ranking):
     def _batch_state(self, rows: Rows, width: int) -> State:
         # One logit of two does not rank the examples as their probabilities do.
         scores = self._scores(rows) if rows.predictions.shape[1] == 1 else probabilities_of(rows)[:, 1:]
-        return self._ranking_state(classes_of(rows, 2)[:, None] == 1, scores)
+        return self._ranking_state(classes_of(rows, 2)[:, None] == 1, scores, rows.weights[:, :1])
 
 
 class _MultiColumnRanking(_Ranking):
@@ -183,7 +190,7 @@ class ROCBinary(_MultiColumnRanking):
     _PER_OUTPUT_MASKS = True
 
     def _batch_state(self, rows: Rows, width: int) -> State:
-        return self._ranking_state(truths_of(rows), self._scores(rows), rows.valid)
+        return self._ranking_state(truths_of(rows), self._scores(rows), rows.weights)
 
 
 @register
@@ -193,4 +200,5 @@ class ROCMultiClass(_MultiColumnRanking):
     def _batch_state(self, rows: Rows, width: int) -> State:
         if width == 1:
             raise ShapeError("ROCMultiClass needs a column for each class. For a single column, use ROC.")
-        return self._ranking_state(classes_of(rows, width)[:, None] == np.arange(width), self._scores(rows))
+        true = classes_of(rows, width)[:, None] == np.arange(width)
+        return self._ranking_state(true, self._scores(rows), rows.weights)

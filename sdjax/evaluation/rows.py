@@ -1,5 +1,6 @@
 """Labels, predictions and a mask of any rank as rows and columns. Ambiguous shapes are refused."""
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,10 +18,17 @@ class Rows(NamedTuple):
     labels: HostArray  # (rows, columns), or (rows, 1) for class numbers
     predictions: HostArray  # (rows, columns)
     valid: HostArray
+    weights: HostArray  # of each cell, which is `valid` itself where none were given
 
 
 def read_rows(
-    labels: Any, predictions: Any, mask: Any, axis: int | None, per_output_masks: bool, class_numbers: bool
+    labels: Any,
+    predictions: Any,
+    mask: Any,
+    weights: Any,
+    axis: int | None,
+    per_output_masks: bool,
+    class_numbers: bool,
 ) -> Rows:
     """With no `axis` it is 1, unless the shapes would suit the last axis just as well."""
     labels, predictions = _numbers(labels, "labels"), _numbers(predictions, "predictions")
@@ -32,9 +40,9 @@ def read_rows(
         raise ShapeError(f"{described} have no columns on axis {axis}.")
     shape, axis = predictions.shape, axis % predictions.ndim
     rest = shape[:axis] + shape[axis + 1 :]
-    mask = None if mask is None else _numbers(mask, "the mask's values")
+    factors = _factors(mask, weights)
     # One-hot labels that are read on the wrong axis are found out later; class numbers and masks are not.
-    ambiguous = labels.shape == rest or (per_output_masks and mask is not None and mask.shape == rest)
+    ambiguous = labels.shape == rest or (per_output_masks and any(x.shape == rest for x in factors.values()))
     if guessed and ambiguous and len(shape) > 2 and rest == shape[:-1] and shape[axis] > 1:
         raise ShapeError(f"{described} could have their columns on axis 1 or on the last. Pass axis=1 or axis=-1.")
     if labels.shape == rest:
@@ -46,19 +54,19 @@ def read_rows(
         return np.moveaxis(array, axis, -1).reshape(-1, array.shape[axis])
 
     labels, predictions = flat(labels), flat(predictions)
-    if mask is None:
-        return Rows(labels, predictions, np.broadcast_to(True, predictions.shape))
-    valid = flat(_mask(mask, shape, axis))
-    kept = valid.any(axis=1)
-    labels, predictions, valid = labels[kept], predictions[kept], valid[kept]
-    if not valid.all():
-        if not per_output_masks:
-            raise ShapeError(
-                "the mask hides only some classes of an example. Use EvaluationBinary or ROCBinary for that."
-            )
+    if not factors:
+        valid = np.broadcast_to(True, predictions.shape)
+        return Rows(labels, predictions, valid, valid)
+    cells = functools.reduce(np.multiply, (flat(_laid_out(x, name, shape, axis)) for name, x in factors.items()))
+    kept = cells.any(axis=1)
+    labels, predictions, cells = labels[kept], predictions[kept], cells[kept]
+    if not per_output_masks and (cells != cells[:, :1]).any():
+        fault = "the mask hides only some classes" if weights is None else "the weights differ between the classes"
+        raise ShapeError(f"{fault} of an example. Use EvaluationBinary or ROCBinary for that.")
+    if not (valid := cells != 0).all():
         predictions = np.where(valid, predictions, 0)
         labels = np.where(valid, labels, 0) if labels.shape == valid.shape else labels
-    return Rows(labels, predictions, np.broadcast_to(valid, predictions.shape))
+    return Rows(labels, predictions, *(np.broadcast_to(x, predictions.shape) for x in (valid, cells)))
 
 
 def _numbers(value: Any, name: str) -> HostArray:
@@ -78,19 +86,42 @@ def _numbers(value: Any, name: str) -> HostArray:
     return array.astype(np.int64, copy=False)
 
 
-def _mask(given: HostArray, shape: tuple[int, ...], axis: int) -> HostArray:
-    """The mask as booleans of the predictions' shape, or with 1 on `axis`."""
-    if not ((given == 0) | (given == 1)).all():
-        raise ArgumentError("a mask holds only 0 and 1: evaluations do not weigh examples.")
-    valid = given != 0
-    if valid.ndim == len(shape) - 1:
-        valid = np.expand_dims(valid, axis)
-    elif valid.ndim == 1:  # whole sequences or images
-        valid = valid.reshape(-1, *[1] * (len(shape) - 1))
-    if valid.ndim != len(shape) or any(n not in (1, m) for n, m in zip(valid.shape, shape, strict=True)):
+def _factors(mask: Any, weights: Any) -> dict[str, HostArray]:
+    """Whichever are given of the mask, as booleans, and the weights, by their names in messages."""
+    found = {}
+    if mask is not None:
+        if not is_mask(mask := _numbers(mask, "the mask's values")):
+            raise ArgumentError("a mask holds only 0 and 1. To weigh examples, give weights=, or (x, y, weights).")
+        found["a mask"] = mask != 0
+    if weights is not None:
+        weights = _numbers(weights, "weights").astype(np.float64)
+        if not (np.isfinite(weights) & (weights >= 0)).all():
+            raise OutOfRangeError("an evaluation's weights must be finite, and not negative.")
+        found["an array of weights"] = weights
+    return found
+
+
+def is_mask(values: HostArray) -> bool:
+    return bool(((values == 0) | (values == 1)).all())
+
+
+def as_counts(sums: Any) -> HostArray:
+    """Sums of weights, as integers if all are whole, as they are where no weights were given."""
+    sums = np.asarray(sums)
+    return sums.astype(np.int64) if ((sums == np.floor(sums)) & (abs(sums) < 2**53)).all() else sums
+
+
+def _laid_out(given: HostArray, name: str, shape: tuple[int, ...], axis: int) -> HostArray:
+    """A mask or weights in the predictions' shape, or with 1 on `axis`."""
+    cells = given
+    if cells.ndim == len(shape) - 1:
+        cells = np.expand_dims(cells, axis)
+    elif cells.ndim == 1:  # whole sequences or images
+        cells = cells.reshape(-1, *[1] * (len(shape) - 1))
+    if cells.ndim != len(shape) or any(n not in (1, m) for n, m in zip(cells.shape, shape, strict=True)):
         hint = _AXIS_HINT if len(shape) > 2 else ""
-        raise ShapeError(f"a mask of shape {given.shape} does not fit predictions of shape {shape}. {hint}".strip())
-    return np.broadcast_to(valid, (*shape[:axis], valid.shape[axis], *shape[axis + 1 :]))
+        raise ShapeError(f"{name} of shape {given.shape} does not fit predictions of shape {shape}. {hint}".strip())
+    return np.broadcast_to(cells, (*shape[:axis], cells.shape[axis], *shape[axis + 1 :]))
 
 
 def whole_classes(values: HostArray, classes: int, what: str) -> HostArray:

@@ -180,8 +180,8 @@ class CheckpointListener(MonitoringListener):
         super().fit_planned(sd, epochs, batches)
         self._iteration, self._time = sd.training_config.iteration_count, time.monotonic()
         last = self.last_checkpoint() if is_first_process() and not self._delete_existing else None
-        if last is None and self._keep_best and not (self._iteration or self._replace_best) and is_first_process():
-            last = self.best_checkpoint()  # a resumed run may be behind its own best, but a new one has none
+        if last is None and self._keep_best and not self._replace_best and is_first_process():
+            last = self.best_checkpoint()  # only a run resumed from another checkpoint may be behind its own best
         if broadcast_from_first(last is not None and last.iteration > self._iteration and not self._append):
             raise GraphError(
                 f"{str(self.folder)!r} has checkpoints of a run that came further than this graph. Go on from it with "

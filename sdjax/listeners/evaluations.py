@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from sdjax.evaluation import EvaluationRecord
+from sdjax.evaluation.rows import is_mask
 from sdjax.ir.dtypes import HostArray
 from sdjax.ir.errors import ArgumentError, FeedError, GraphError, listing
 from sdjax.listeners.history import History
@@ -45,7 +49,7 @@ def read_evaluations(given: Any, label: Any = None) -> tuple[EvaluationRequest, 
 
 
 def fill(requested: EvaluationRequest, sd: Model, batch: Any, predictions: HostArray) -> None:
-    """Evaluate one batch, with the label's mask if it has one."""
+    """Evaluate one batch, with its sample weights and the label's mask if it has those."""
     label, config = requested.label, sd.training_config
     labels, masks = getattr(batch, "labels", ()), getattr(batch, "label_masks", ())
     if isinstance(label, str) and config is not None and label in config.labels:
@@ -64,7 +68,18 @@ def fill(requested: EvaluationRequest, sd: Model, batch: Any, predictions: HostA
             f"the batch has no label{'' if label is None else f' {label!r}'} for {requested.variable!r}. Give batches "
             f"of (features, labels), or name one of the batch's {listing(batch)} in the key (variable, label)."
         )
-    requested.evaluation.eval(found, predictions, mask)
+    evaluation, weights = requested.evaluation, getattr(batch, "weights", None)
+    if weights is None:
+        evaluation.eval(found, predictions, mask)
+    elif "weights" in inspect.signature(evaluation.eval).parameters:
+        evaluation.eval(found, predictions, mask, weights=weights)
+    elif is_mask(np.asarray(weights)):
+        evaluation.eval(found, predictions, weights)
+    else:
+        raise FeedError(
+            f"the batch has sample weights, but {type(evaluation).__name__}.eval takes no weights=. Give batches "
+            "without them, or subclass BaseEvaluation."
+        )
 
 
 def fresh(requested: Sequence[EvaluationRequest]) -> list[EvaluationRequest]:

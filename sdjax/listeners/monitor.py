@@ -26,6 +26,7 @@ class MonitoringListener(BaseEvaluationListener):
         if evaluation is None and not (monitor is None or callable(monitor) or monitor in _LOSSES):
             raise ArgumentError(f'monitor is "loss", "validation_loss", or a metric with evaluation=, not {monitor!r}.')
         self._monitor = _LOSSES.get(monitor, monitor) if isinstance(monitor, str) else monitor
+        self._follows_config = mode is None and evaluation is None
         if mode is None and not callable(monitor):
             mode = "min" if evaluation is None or self._wanted.validation[0].evaluation.minimizes(monitor) else "max"
         if mode not in ("min", "max"):
@@ -41,6 +42,8 @@ class MonitoringListener(BaseEvaluationListener):
 
     def fit_planned(self, sd: Model, epochs: int, batches: int | None) -> None:
         self._validation_losses = LossAccumulator()
+        if self._follows_config:  # a loss that training maximises is best when it is highest
+            self.mode, self._sign = ("min", 1) if sd.training_config.minimize else ("max", -1)
         if isinstance(self._monitor, str) and self._monitor != "loss" and not sd._validates():
             raise GraphError(f"watching {self._monitor!r} needs fit(..., validation=...).")
 

@@ -12,10 +12,10 @@ import numpy as np
 from sdjax.ir.graph import Graph, Node, VariableType
 from sdjax.lowering.plan import Plan
 from sdjax.ops.inference import type_of
+from sdjax.transforms.sample_weights import SIZES, reduced_axes
 
 _SUMS = {"reduce_sum", "norm1", "squared_norm", "l2_loss", "count_non_zero"}
 _AVERAGES = {"reduce_mean", "reduce_max", "reduce_min", "variance", "standard_deviation"}
-_SIZES = {"shape_of", "size", "size_at"}
 _DIVISIONS = {"true_divide", "div", "divide_no_nan"}
 
 
@@ -64,11 +64,11 @@ def _growth(graph: Graph, node: Node, inputs: list[_Growth]) -> _Growth:
         return _Growth.NONE
     if most is not _Growth.ROWS:
         return most
-    if node.op in _SIZES:
+    if node.op in SIZES:
         return _Growth.TOTAL
     if node.op in _SUMS | _AVERAGES:
-        axes = [graph.arrays.get(value) for value in node.given("axis")] or [node.attrs.get("axis")]
-        if axes[0] is None or 0 in np.ravel(axes[0]) or type_of(graph, node.outputs[0]).shape == ():
+        axes = reduced_axes(graph, node)
+        if axes is None or 0 in np.ravel(axes) or type_of(graph, node.outputs[0]).shape == ():
             return _Growth.TOTAL if node.op in _SUMS else _Growth.NONE
     reduction = str(node.attrs.get("loss_reduce", node.attrs.get("reduction", ""))).lower()
     return _Growth.NONE if reduction.startswith("mean") else _Growth.TOTAL if reduction == "sum" else most

@@ -38,6 +38,7 @@ class Batch(dict[str, Any]):
 
     labels: Sequence[Any] = ()
     label_masks: Sequence[Any] = ()
+    weights: Any = None  # the third part of (features, labels, weights), for evaluations
     prefetched: dict[str, Any] | None = None  # the same feeds, with the floats on the device
 
 
@@ -66,8 +67,9 @@ def read_batch(batch: Any, roles: Any, name_of: Callable[[Any], str], *, trainin
         return named
     if isinstance(batch, tuple | list) and len(batch) == 3 and not any(roles.label_masks):
         named = read_batch(batch[:2], roles, name_of, training=training)
-        if training and batch[2] is not None:
-            named[SAMPLE_WEIGHTS] = _sample_weights(batch[2], named)
+        if batch[2] is not None:
+            named.weights = _sample_weights(batch[2], named)
+            named.update({SAMPLE_WEIGHTS: named.weights} if training else {})
         return named
     parts = _parts(batch, roles)
     if not roles.features and not isinstance(parts[0], Mapping):
@@ -89,6 +91,8 @@ def read_batch(batch: Any, roles: Any, name_of: Callable[[Any], str], *, trainin
             "TrainingConfig(label_masks=[placeholder]), or say that it is only for evaluations: label_masks=[None]."
         )
     named.labels, named.label_masks = arrays["labels"], arrays["label_masks"]
+    if isinstance(batch, tuple | list) and len(named.label_masks) == 1:  # weights that a placeholder takes
+        named.weights, named.label_masks = named.label_masks[0], ()
     return named
 
 

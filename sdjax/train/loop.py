@@ -261,6 +261,7 @@ class TrainingLoop:
         graph, store = self.trainer.runtime.graph, self.trainer.runtime.weights
         own = Batch({name: own_copy(data) for name, data in batch.items()})
         own.labels, own.label_masks = [*map(own_copy, batch.labels)], [*map(own_copy, batch.label_masks)]
+        own.weights = own_copy(batch.weights)
         own.prefetched = feeds = dict(own)
         for name, data in own.items():
             if (value := graph.get(name)) and is_float(value.type.dtype) and hasattr(data, "__array__"):

@@ -41,8 +41,10 @@ def test_the_score_is_the_loss_without_validation_or_a_function(tmp_path, option
 
 def test_a_new_run_does_not_overwrite_anothers_best_unless_told_to(tmp_path):
     model().fit(TRAIN, 3, listeners=CheckpointListener(tmp_path, keep_best=True))
-    with pytest.raises(sdjax.GraphError, match="came further"):
-        model().fit(TRAIN, listeners=CheckpointListener(tmp_path, keep_best=True))
+    (warmed_up := model()).fit(TRAIN)
+    for other in (model(), warmed_up):
+        with pytest.raises(sdjax.GraphError, match="came further"):
+            other.fit(TRAIN, listeners=CheckpointListener(tmp_path, keep_best=True))
     model().fit(TRAIN, listeners=CheckpointListener(tmp_path, keep_best=True, delete_existing=True))
     assert len(list(tmp_path.iterdir())) == 1 and CheckpointListener.best_checkpoint(tmp_path).score == 64
 
@@ -58,3 +60,10 @@ def test_epochs_are_numbered_alike_everywhere(tmp_path, capsys):
     assert (stopper.best_epoch, stopper.stopped_epoch) == (saver.best_checkpoint().epoch, 3) == (2, 3)
     for text in (capsys.readouterr().out, bar.getvalue()):
         assert set(re.findall(r"epoch (\d+)", text)) == {"2", "3"}
+
+
+def test_a_maximised_loss_is_best_when_it_is_highest(tmp_path):
+    sd, stopper = model(), EarlyStoppingListener()
+    sd.training_config.minimize = False
+    sd.fit(TRAIN, 3, listeners=[stopper, saver := CheckpointListener(tmp_path, keep_best=True)])
+    assert stopper.best_epoch == saver.best_checkpoint().epoch == 3

@@ -5,6 +5,7 @@ import optax
 import pytest
 
 import sdjax
+from sdjax.evaluation import CustomEvaluation, RegressionEvaluation
 
 RNG = np.random.default_rng(0)
 X, Y, W = RNG.normal(size=(6, 3)), RNG.normal(size=(6, 2)), np.array([0.5, 2, 0, 1, 3, 0.25])
@@ -27,6 +28,9 @@ LOSSES = {  # each with what it divides the sum of the squares by
     "mean": (mean_of_squares, 12),
     "mean of sums": (lambda sd, y, guess: ((guess - y) ** 2).sum(1).mean(), 6),
     "scaled sum": (lambda sd, y, guess: ((guess - y) ** 2).sum() / 4, 4),
+    "sum of means": (lambda sd, y, guess: ((guess - y) ** 2).mean(0).sum(), 6),
+    "masked mean": (lambda sd, y, guess: ((guess - y) ** 2).sum() / (y != 0).astype("float64").sum(), 12),
+    "times a share": (lambda sd, y, guess: (1 / (y != 0).astype("float64").sum()) * ((guess - y) ** 2).sum(), 12),
     "unreduced": (lambda sd, y, guess: (guess - y) ** 2, 1),
     "loss op": (lambda sd, y, guess: sd.loss.mean_squared_error(y, guess), 12),
     "summing loss op": (lambda sd, y, guess: sd.loss.mean_squared_error(y, guess, loss_reduce="sum"), 1),
@@ -80,6 +84,7 @@ def test_a_placeholder_among_the_label_masks_takes_them_instead():
     ("loss", "weights", "message"),
     [
         (lambda sd, y, guess: ((guess - y) ** 2).max(), W, "no sum or mean over the examples"),
+        (lambda sd, y, guess: (guess * y).sum() / guess.sum(), W, "no sum or mean over the examples"),
         (lambda sd, y, guess: sd.loss.mean_squared_error(y, guess, y), W, "weights of its own"),
         (lambda sd, y, guess: ((guess - y).T ** 2).mean(), W, "cannot lay"),
         (mean_of_squares, W[:5], "a number for each example"),
@@ -98,3 +103,28 @@ def test_evaluate_gives_the_loss_whatever_the_batch_size_and_needs_no_config():
     assert sd.evaluate((X, Y)) == pytest.approx(expected) == sd.evaluate((X, Y), batch_size=4)
     sd.training_config = None
     assert sd.evaluate({"x": X, "y": Y}, batch_size=5) == pytest.approx(expected)
+
+
+def test_weights_for_each_step_reach_inside_a_sum_over_the_steps():
+    sd, weights = regression(LOSSES["mean of sums"][0]), np.stack([W, W[::-1]], 1)
+    assert sd.evaluate((X, Y, weights)) == pytest.approx((weights * (X @ START - Y) ** 2).sum() / 6)
+
+
+@pytest.mark.parametrize("placeholder", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_evaluations_weigh_the_examples_too(placeholder):
+    wanted = {"guess": RegressionEvaluation()}
+    sd = regression(mean_of_squares, train_evaluations=wanted, validation_evaluations=wanted)
+    if placeholder:
+        sd.training_config.label_masks = sd.placeholder("worth", (None,), "float64")
+    sd.training_config.updater = optax.sgd(0)
+    history = sd.fit((X, Y, W), validation=(X, Y, W), prefetch=1)
+    records = *history.training_evaluations, *history.validation_evaluations, sd.evaluate((X, Y, W), wanted)
+    expected = np.average(((X @ START - Y) ** 2).mean(1), weights=W)
+    assert [record.get_value("mse") for record in records] == pytest.approx([expected] * 3)
+
+
+def test_an_evaluation_without_weights_takes_a_mask_and_refuses_others():
+    sd, counter = regression(mean_of_squares), CustomEvaluation(lambda labels, guess, mask: mask.sum())
+    assert sd.evaluate((X, Y, W > 0.7), "guess", counter).get_value("mean") == 3
+    with pytest.raises(sdjax.FeedError, match="takes no weights="):
+        sd.evaluate((X, Y, W), "guess", counter)
