@@ -40,6 +40,7 @@ class RunState:
     bucket_runner: BucketRunner | None = None
     mesh_depth: int = 0  # the calls in progress that hold the weights where they are
     unconsumed: tuple[object, list[Value]] = (None, [])  # the cache of `default_outputs`, and the version it is for
+    layer_scopes: dict[Value, str] = field(default_factory=dict)  # where each layer's variables are, by its result
 
 
 def output(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from sdjax.api.display import drawing
@@ -11,7 +11,7 @@ from sdjax.api.display.drawing import Drawing
 from sdjax.api.display.summary import Text, columns, layer_summary, tensor_summary
 from sdjax.api.graph.weights import roles_of
 from sdjax.api.names import Feeds, default_outputs, read_feeds, requested
-from sdjax.ir.errors import ArgumentError, count, listing
+from sdjax.ir.errors import ArgumentError, UnknownNameError, count, listing
 from sdjax.ir.graph import Value
 from sdjax.kernels.native import library
 from sdjax.kernels.pallas.custom import read_platforms
@@ -23,6 +23,7 @@ from sdjax.runtime.explain import explain as explain_nodes
 from sdjax.runtime.preview import Rewrites, grouped, preview_rewrites
 from sdjax.runtime.runtime import Runtime
 from sdjax.runtime.weights import lowering_platform
+from sdjax.train.optimizer import matching
 
 if TYPE_CHECKING:
     from sdjax.api.samediff import SameDiff
@@ -54,10 +55,16 @@ def summary(sd: SameDiff, feeds: Feeds = None, *, depth: int | None = None, tens
     fed, depth = None if feeds is None else read_feeds(graph, feeds), None if depth is None else count(depth, "depth")
     if tensors and depth is not None:
         raise ArgumentError("summary takes a depth or tensors=True, not both.")
+    frozen = set[Value]()
+    for pattern in sd._training_config.frozen if sd._training_config else ():
+        with suppress(UnknownNameError):  # that is for `fit` to report
+            frozen.update(matching(graph, pattern, "frozen"))
     if tensors:
-        return tensor_summary(sd._runtime, outputs, fed)
+        return tensor_summary(sd._runtime, outputs, fed, frozen)
     roles = roles_of(graph, [value for value in graph.arrays if not value.inline])
-    return layer_summary(sd._runtime, outputs, fed, {value for value in roles if roles[value] != "fixed"}, depth)
+    return layer_summary(
+        sd._runtime, outputs, fed, {value for value in roles if roles[value] != "fixed"}, frozen, depth
+    )
 
 
 def draw(sd: SameDiff, scope: str | None = None, *, depth: int | None = None) -> Drawing:

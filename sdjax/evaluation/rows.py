@@ -76,6 +76,8 @@ def _numbers(value: Any, name: str) -> HostArray:
         )
     try:
         array = np.asarray(value)
+        if array.dtype == object:  # as pandas gives for columns of mixed types
+            array = np.asarray(array.tolist())
     except ValueError as error:
         raise ShapeError(f"{name} are not one array: {error}") from None
     kind = kind_of(array.dtype)

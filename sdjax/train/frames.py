@@ -16,7 +16,7 @@ def is_frame(data: Any) -> bool:
 def by_column(data: Any, graph: Graph, labels: Container[Any] = ()) -> Any:
     """A batch in which each frame is a dict of the columns that feed placeholders or are among `labels`.
 
-    A frame with no such column stays, and is read as a matrix.
+    A frame with no such column stays, and is read as a matrix. So does one that is as wide as a placeholder it names.
     """
     if type(data) is tuple and any(map(is_frame, data)):
         return tuple(by_column(part, graph, labels) for part in data)
@@ -26,6 +26,8 @@ def by_column(data: Any, graph: Graph, labels: Container[Any] = ()) -> Any:
     for name in names:
         value = graph.get(name)
         if value is not None and value.kind is VariableType.PLACEHOLDER:
+            if (value.type.shape or ())[1:] == (len(data.columns),) != (1,) and not _has_rows(np.asarray(data[name])):
+                return data  # as for coordinates x, y and z that go to "x", beside labels "y"
             if names.count(name) > 1:
                 raise FeedError(f"the data frame has several columns named {name!r}.")
             if (feed := _feed(value, np.asarray(data[name]))) is not None:
@@ -35,9 +37,13 @@ def by_column(data: Any, graph: Graph, labels: Container[Any] = ()) -> Any:
     return columns or data
 
 
+def _has_rows(column: Any) -> bool:
+    return bool(len(column) and np.ndim(column[0]))
+
+
 def _feed(value: Value, column: Any) -> Any:
     """The column in its placeholder's shape. None if that takes wider rows, so that the names match by chance."""
-    if len(column) and np.ndim(column[0]):
+    if _has_rows(column):
         if len(shapes := {np.shape(cell) for cell in column}) > 1:
             raise FeedError(f"the cells of the column {value.name!r} differ in shape, as {sorted(shapes)[:2]} do.")
         return np.stack(list(column))

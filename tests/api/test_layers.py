@@ -356,3 +356,12 @@ def test_a_mistake_is_named_and_changes_nothing(mistake, message):
     with pytest.raises(sdjax.SdjaxError, match=message):
         mistake(sd.layers, x)
     assert list(sd) == before and (-x).name == "neg"
+
+
+def test_a_layer_can_be_shared_and_followed_whatever_became_of_its_name():
+    sd = sdjax.SameDiff()
+    x = sd.placeholder("x", (None, 3))
+    first = sd.layers.dense(x, 2).rename("logits")
+    again = sd.layers.dense(x, 2, share=sd.layers.dense(x, 2, share=first))
+    assert sd.num_elements == 8 and sd.layers.dense(x, 2).name == "dense_3"
+    assert_close(again.eval({"x": np.eye(3)}), sd["dense/kernel"].value)

@@ -65,3 +65,12 @@ def test_minilm_has_the_parameters_of_bert_without_its_pooler():
     layer = 4 * 385 * 384 + 385 * 1536 + 1537 * 384 + 4 * 384
     assert totals.startswith(f"parameters: {(30522 + 512 + 2 + 2) * 384 + 6 * layer:,}, of")
     assert [row.split()[-2] for row in rows if row.startswith("layer.")] == [f"{layer:,}"] * 6
+
+
+def test_what_the_config_freezes_is_not_trainable():
+    sd = sdjax.SameDiff()
+    sd.layers.dense(sd.layers.dense(sd.placeholder("x", (None, 3)), 2, name="base"), 1, name="head")
+    sd.training_config = sdjax.TrainingConfig(sdjax.train.Sgd(), frozen="base")
+    rows, totals = table(sd)
+    assert rows[1:] == ["base linear (None, 2) 8 no", "head linear (None, 1) 3 yes"]
+    assert totals == "parameters: 11, of which 3 are trainable" and "with 3 trainable" in sd.summary()

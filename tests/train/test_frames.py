@@ -50,6 +50,8 @@ def test_running_and_evaluating_take_a_frame():
 def test_a_frame_is_a_matrix_for_a_placeholder_of_wide_rows_even_if_a_column_has_its_name():
     sd = sdjax.SameDiff()
     sd.placeholder("x", (None, 2)).sum(1, name="total")
+    sd.outputs = "total"
+    sd.placeholder("y", (None,))
     frame = pd.DataFrame({"x": AGE, "y": PRICE})
     for found in (sd(frame), sd.predict(frame, batch_size=4)["total"]):
         np.testing.assert_allclose(found, AGE + PRICE, atol=1e-6)
@@ -67,3 +69,9 @@ def test_a_frame_is_a_matrix_for_a_placeholder_of_wide_rows_even_if_a_column_has
 def test_a_frame_that_does_not_fit_is_explained(frame, message):
     with pytest.raises(sdjax.FeedError, match=message):
         model().fit(frame, batch_size=4)
+
+
+def test_labels_may_be_columns_of_mixed_types():
+    found = RegressionEvaluation()
+    found.eval(pd.DataFrame({"sold": [True, False], "price": [3.0, 1.0]}), np.zeros((2, 2)))
+    assert found.mean_absolute_error() == 1.25

@@ -35,12 +35,15 @@ class _Layer:
 _Row = tuple[int, _Layer]  # with its indent
 
 
-def layer_table(graph: Graph, ends: Collection[Value], parameters: Collection[Value], depth: int | None) -> list[str]:
+def layer_table(
+    graph: Graph, ends: Collection[Value], parameters: Collection[Value], trained: Collection[Value], depth: int | None
+) -> list[str]:
     """The lines of the table and of its totals.
 
     Args:
         ends: The outputs and losses, whose ops are always listed at the top level.
         parameters: The stored tensors that are learned, whether or not they are frozen.
+        trained: Those that are not.
     """
     reads = _parameters_read(graph, parameters)
     owners = {value: node for node, values in reversed(reads.items()) for value in values}
@@ -50,8 +53,8 @@ def layer_table(graph: Graph, ends: Collection[Value], parameters: Collection[Va
     cells = [(v.name, "input", show_shape(v.type.shape), "", "") for v in inputs[: 4 if depth is None else None]]
     if more := len(inputs) - len(cells):
         cells.append((f"and {more:,} more", "input", "", "", ""))
-    cells += [_cells(graph, row, reads, owners) for row in rows]
-    return [*_aligned([_HEADINGS, *cells]), "", *_totals(graph, parameters, owners)]
+    cells += [_cells(graph, row, reads, owners, trained) for row in rows]
+    return [*_aligned([_HEADINGS, *cells]), "", *_totals(graph, parameters, owners, trained)]
 
 
 def _parameters_read(graph: Graph, parameters: Collection[Value]) -> dict[Node, list[Value]]:
@@ -137,14 +140,14 @@ def _fitted_rows(root: _Layer) -> list[_Row]:
 
 
 def _cells(
-    graph: Graph, row: _Row, reads: dict[Node, list[Value]], owners: dict[Value, Node]
+    graph: Graph, row: _Row, reads: dict[Node, list[Value]], owners: dict[Value, Node], trained: Collection[Value]
 ) -> tuple[str, str, str, str, str]:
     indent, layer = row
     weighted = [node for node in layer.nodes if reads[node]]
     main = weighted or layer.nodes
     op = main[0].op if len(main) == 1 and not layer.scopes else f"{len(layer.nodes):,} op{'s' * (len(layer.nodes) > 1)}"
     own = [value for node in weighted for value in reads[node] if owners[value] is node]
-    total, trainable = _size(own), _size([value for value in own if value.kind is VariableType.VARIABLE])
+    total, trainable = _size(own), _size([value for value in own if value in trained])
     state = "yes" if trainable == total else f"{trainable:,}" if trainable else "no"
     counts = (f"{total:,}", state) if own else ("shared" if weighted else "", "")
     return "  " * indent + layer.name, op, show_shape(type_of(graph, layer.nodes[-1].outputs[0]).shape), *counts
@@ -154,8 +157,10 @@ def _size(values: Collection[Value]) -> int:
     return sum(value.type.size or 0 for value in values)
 
 
-def _totals(graph: Graph, parameters: Collection[Value], owners: Collection[Value]) -> list[str]:
-    total, trainable = _size(parameters), _size(graph.of_kind(VariableType.VARIABLE))
+def _totals(
+    graph: Graph, parameters: Collection[Value], owners: Collection[Value], trained: Collection[Value]
+) -> list[str]:
+    total, trainable = _size(parameters), _size(trained)
     text = f"parameters: {total:,}, of which {trainable:,} are trainable"
     if unread := total - _size(owners):
         text += f" and {unread:,} are not used"

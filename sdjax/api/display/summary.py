@@ -28,9 +28,9 @@ class Text(str):
         return str(self)
 
 
-def headline(graph: Graph) -> str:
+def headline(graph: Graph, frozen: Collection[Value] = ()) -> str:
     counts = Counter(value.kind for value in graph.values if not value.inline)
-    parameters = sum(value.type.size or 0 for value in graph.of_kind(VariableType.VARIABLE))
+    parameters = sum(value.type.size or 0 for value in graph.of_kind(VariableType.VARIABLE) if value not in frozen)
     kinds = VariableType.PLACEHOLDER, VariableType.CONSTANT, VariableType.VARIABLE
     parts = [_counted(len(graph.nodes), "op"), *(_counted(counts[kind], str(kind)) for kind in kinds)]
     return f"{', '.join(parts)} with {_counted(parameters, 'trainable parameter')}"
@@ -57,30 +57,36 @@ def layer_summary(
     outputs: Sequence[Value],
     fed: Mapping[Value, Any] | None,
     parameters: Collection[Value],
+    frozen: Collection[Value],
     depth: int | None,
 ) -> Text:
-    graph, (first, *lists, size, flops) = runtime.graph, _heading(runtime, outputs, fed)
+    graph, (first, *lists, size, flops) = runtime.graph, _heading(runtime, outputs, fed, frozen)
+    trained = set(graph.of_kind(VariableType.VARIABLE)).difference(frozen)
     lists = [line if len(line) <= WIDTH else f"{line[: WIDTH - 3]}..." for line in lists]
     heading = [part for line in (first, *lists, size, flops) for part in textwrap.wrap(line, WIDTH)]
-    return Text("\n".join([*heading, "", *layer_table(graph, {*outputs, *graph.losses}, parameters, depth)]))
+    return Text("\n".join([*heading, "", *layer_table(graph, {*outputs, *graph.losses}, parameters, trained, depth)]))
 
 
-def tensor_summary(runtime: Runtime, outputs: Sequence[Value], fed: Mapping[Value, Any] | None) -> Text:
+def tensor_summary(
+    runtime: Runtime, outputs: Sequence[Value], fed: Mapping[Value, Any] | None, frozen: Collection[Value]
+) -> Text:
     graph = runtime.graph
     rows = [("name", "kind", "shape", "dtype", "computed by")]
     for value in graph.values:
         if not _shown_in_place(value):
             inferred = type_of(graph, value)
             rows.append((value.name, value.kind, show_shape(inferred.shape), str(inferred.dtype), call(graph, value)))
-    return Text("\n".join([*_heading(runtime, outputs, fed), "", *columns(rows)]))
+    return Text("\n".join([*_heading(runtime, outputs, fed, frozen), "", *columns(rows)]))
 
 
-def _heading(runtime: Runtime, outputs: Sequence[Value], fed: Mapping[Value, Any] | None) -> list[str]:
+def _heading(
+    runtime: Runtime, outputs: Sequence[Value], fed: Mapping[Value, Any] | None, frozen: Collection[Value]
+) -> list[str]:
     graph = runtime.graph
     lists = {"outputs": outputs, "losses": graph.losses}
     ends = [f"{label}: {', '.join(printable(v.name) for v in values) or 'none'}" for label, values in lists.items()]
     costs = [f"memory: {memory(graph)}", f"FLOPs: {_flops(runtime, tuple(outputs), fed)}"]
-    return [f"SameDiff: {headline(graph)}", *ends, *costs]
+    return [f"SameDiff: {headline(graph, frozen)}", *ends, *costs]
 
 
 def _flops(runtime: Runtime, outputs: tuple[Value, ...], fed: Mapping[Value, Any] | None) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -101,6 +102,7 @@ class Layer:
         if y._value.node is None or y.name.rpartition("/")[0] != self.name:
             y = self.op("identity", y)  # it has a name of its own to keep
         self.sd._graph.rename(y._value, self.name)
+        self.sd._state.layer_scopes[y._value] = self.shared or self.name
         return y
 
     def _activated(self, y: SDVariable, activation: ActivationLike) -> SDVariable:
@@ -120,11 +122,23 @@ class Layer:
         return self.op(op, y, **attributes)
 
 
+def _free_name(sd: SameDiff, kind: str) -> str:
+    """A name that is no tensor's, nor the scope of a stored one, as that of a layer whose result was renamed is."""
+    graph, numbered = sd._graph, (f"{sd._builder.prefix}{kind}_{n}" for n in itertools.count(1))
+    return next(
+        name
+        for name in itertools.chain([sd._builder.name(None, kind)], numbered)
+        if graph.get(name) is None and not any(value.name.startswith(f"{name}/") for value in graph.arrays)
+    )
+
+
 @contextmanager
 def new_layer(sd: SameDiff, kind: str, name: str | None, share: Name | None = None) -> Iterator[Layer]:
     """Open a layer's name scope. If the block raises, the graph stays as it was."""
     shared = None if share is None else name_of(sd._graph, share)
-    name = sd._builder.name(name, kind).rstrip("/")
+    if shared is not None and (result := sd._graph.get(shared)) is not None:
+        shared = sd._state.layer_scopes.get(result, shared)  # it may have been renamed, or share another's itself
+    name = _free_name(sd, kind) if name is None else sd._builder.name(name, kind).rstrip("/")
     if (taken := sd._graph.get(name)) is not None:
         raise GraphError(
             f"the name {name!r} is taken. Choose another, or start a new SameDiff. To use that layer's weights "
