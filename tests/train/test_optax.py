@@ -13,7 +13,8 @@ from tests.support import assert_close, batches, classifier, every, variables_of
 
 DATA = batches(count=3)
 RATED = """adabelief adadelta adafactor adagrad adam adamax adamaxw adamw adan amsgrad fromage lamb lars lion nadam
-novograd optimistic_adam_v2 optimistic_gradient_descent radam rmsprop rprop sign_sgd signum sm3 yogi"""
+novograd optimistic_adam_v2 optimistic_gradient_descent radam rmsprop rprop sign_sgd sm3 yogi"""
+RATED += " signum" * hasattr(optax, "signum")  # the lowest optax lacks it
 CONTRIB = "acprop ademamix adopt cocob dadapt_adamw dog dowg madgrad momo momo_adam muon prodigy"
 ADAM, SGD, MASK = optax.adam(0.1), optax.sgd(0.1), {"w": True, "b": False}
 UPDATERS = {

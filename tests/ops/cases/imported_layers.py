@@ -158,7 +158,7 @@ CASES = [
     case("lp_normalize", lambda x: x / np.linalg.norm(x, axis=1, keepdims=True), X),
     case(
         "local_response_normalization",
-        spec("LRN", size=4, alpha=2.0),
+        lambda x: x / (1 + np.stack([(x[:, max(c - 1, 0) : c + 3] ** 2).sum(1) for c in range(5)], 1) / 2) ** 0.75,
         floats(2, 5, 2),
         alpha=0.5,
         beta=0.75,
