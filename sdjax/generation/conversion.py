@@ -84,11 +84,15 @@ def export(model: Any, folder: Path) -> None:
         model = copy.deepcopy(model).to("cpu", torch.float32)
     modes = {module: module.training for module in model.modules()}
     configs = [module.config for module in modes if hasattr(getattr(module, "config", None), "_attn_implementation")]
-    settings = {(id(c), name): (c, getattr(c, name)) for c in configs for name in _TRACEABLE if hasattr(c, name)}
+    changes = [(c, name, setting) for c in configs for name, setting in _TRACEABLE.items() if hasattr(c, name)]
+    for rotary in (module for module in modes if getattr(module, "rope_type", None) == "longrope"):
+        # Its switch to the frequencies for long texts cannot be exported, so the context ends before that.
+        changes += [(rotary, "rope_type", "default"), (rotary, "inv_freq", rotary.original_inv_freq)]
+    originals = [(owner, name, getattr(owner, name)) for owner, name, _ in changes]
     try:
         model.eval()
-        for (_, name), (config, _) in settings.items():
-            setattr(config, name, _TRACEABLE[name])
+        for change in changes:
+            setattr(*change)
         with torch.no_grad(), warnings.catch_warnings(), redirect_stdout(io.StringIO()):
             warnings.simplefilter("ignore")
             (_export_encoder_decoder if model.config.is_encoder_decoder else _export_decoder)(model, folder)
@@ -101,8 +105,8 @@ def export(model: Any, folder: Path) -> None:
     finally:
         for module, training in modes.items():
             module.training = training
-        for (_, name), (config, setting) in settings.items():
-            setattr(config, name, setting)
+        for original in originals:
+            setattr(*original)
 
 
 def _tokens(length: int, axis: str) -> tuple[Any, dict[int, str]]:

@@ -22,6 +22,15 @@ def test_greedy_tokens(family):
     assert model.training
 
 
+def test_longrope_has_its_original_context():
+    rope = {"rope_type": "longrope", "short_factor": [1.0, 1.1, 1.2, 1.3], "long_factor": [2.0, 3.0, 4.0, 5.0]}
+    model = tiny("phi3", original_max_position_embeddings=64, rope_parameters=rope)
+    expected, long = greedy(model, PROMPTS[1], 20), greedy(model, PROMPTS[1] * 2, 3)  # which switches the frequencies
+    lm = sdjax.LanguageModel(model)
+    assert (lm.generate(PROMPTS[1], 20, stop=[]), lm.context_length) == (expected, 64)
+    assert greedy(model, PROMPTS[1] * 2, 3) == long
+
+
 def test_safetensors_are_converted_once(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     (model := tiny("gpt2")).save_pretrained(tmp_path / "model")
