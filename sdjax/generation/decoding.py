@@ -242,6 +242,8 @@ def _one_row(
     feeds[KEY] = jnp.zeros(2, np.uint32)  # dropout takes a key even where it is off
     fixed = {v: np.full((1,) * len(v.type.shape or ()), most + steps, v.type.dtype) for v in plan.fixed}
 
+    positions = {steps}  # how many the logits may have
+
     def last_of(x: Any) -> Any:
         return lax.dynamic_slice_in_dim(x, chunk.last, 1, 1) if chunk.targets is None and x.shape[1] > 1 else x
 
@@ -256,7 +258,8 @@ def _one_row(
         def run_step(step: Step) -> None:
             hidden = step.node.inputs[0] if step.node is way.head and not step.on_host else None
             if hidden and frame.device[hidden].shape[:-1] == (1, steps):
-                run.interpret(step, {hidden: last_of(frame.array(hidden))})
+                run.interpret(step, {hidden: (kept := last_of(frame.array(hidden)))})
+                positions.add(kept.shape[1])
             else:
                 run.run(step)
 
@@ -270,7 +273,7 @@ def _one_row(
 
     arguments = feeds | dict(zip(plan.weights, weights, strict=True))
     (logits, *presents), effects = evaluate(plan, arguments, fixed, options, drive=drive)
-    if logits.ndim != 3 or logits.shape[:2] not in ((1, steps), (1, 1 if way.head else steps)):
+    if logits.ndim != 3 or len(logits) != 1 or logits.shape[1] not in positions:
         raise UnsupportedError(f"{way.logits.name!r} is {logits.shape} for {steps} tokens, and not logits for each.")
     state = [
         new.astype(old.dtype)

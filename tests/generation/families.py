@@ -23,6 +23,8 @@ DECODERS = {
     "gpt_neox": _LLAMA,
     "opt": _LLAMA | {"ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.3},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
+    "mpt": {"d_model": 32, "n_layers": 2, "n_heads": 4, "max_seq_len": 256},
+    "gpt_oss": _LLAMA | {"head_dim": 8, "sliding_window": 6, "num_local_experts": 4, "num_experts_per_tok": 2},
     "gpt_neo": {"hidden_size": 32, "num_layers": 2, "num_heads": 4, "window_size": 6}
     | {"attention_types": [[["global", "local"], 1]], "max_position_embeddings": 256},
 }

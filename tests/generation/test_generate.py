@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import onnx
+import optax
 import pytest
 from scipy.special import log_softmax, softmax
 
@@ -13,7 +14,7 @@ from sdjax.generation.sampling import Sampling, choose
 from sdjax.lowering.decoders import bounded
 from tests.generation import models
 from tests.generation.models import CONTEXT, VOCABULARY, greedy, grouped, reference, simple
-from tests.runtime.decoding import decoder, session
+from tests.runtime.decoding import decode, decoder, session
 
 full = pytest.mark.full
 PROMPTS = [[3, 1, 4], [n * n % 11 for n in range(21)], [5]]
@@ -59,6 +60,34 @@ BRANCHED = (
         then_branch = a () => (own) { sums = CumSum(present, one) own = Slice(sums, from, far, second) },
         else_branch = b () => (total) { total = ReduceSum(present, second) }>"""
 )
+
+
+# ALiBi as MPT has it: the end of a table, as long as the keys.
+TABLE_END = """
+    total = Shape<start=1, end=2>(present)
+    from = Neg(total)
+    ending = Slice(table, from, far, first)
+    weighted = Mul(present, ending)
+    sums = ReduceSum(weighted, second)
+    attended = Add(h, sums)"""
+# The builder's prune_lm_head, transformers' logits_to_keep, and x[:, [-1]].
+LAST_ONLY = [
+    "row = Gather<axis=1>(state, minus) kept = Unsqueeze(row, second)",
+    "kept = Slice(state, final, far, second)",
+    "kept = Gather<axis=1>(state, final)",
+]
+
+
+def last_only(pick):
+    """`grouped`, with logits for the last position only."""
+    model = grouped()
+    stored = {"minus": np.int64(-1), "final": np.int64([-1]), "far": np.int64([2**62])}
+    ending = models.built(f"g () => () {{ {pick} logits = MatMul(kept, head) }}", {}, **stored).graph
+    del model.graph.node[-1]
+    model.graph.node.extend(ending.node)
+    model.graph.initializer.extend(each for each in ending.initializer if each.name in stored)
+    model.graph.output[0].type.tensor_type.shape.dim[1].dim_value = 1
+    return model
 
 
 def scattered():
@@ -110,6 +139,54 @@ def test_layers_that_are_alike_are_traced_once(monkeypatch):
     assert opened(model).log_likelihood(text) == pytest.approx(scores.sum(), rel=1e-3)
     assert len(traced) <= 4
     assert opened(model).generate(PROMPTS, 5) == [greedy(model, prompt, 5) for prompt in PROMPTS]
+
+
+@full
+@pytest.mark.parametrize("pick", LAST_ONLY)
+def test_logits_of_the_last_position_are_not_those_of_the_padding(pick):
+    lm, text = opened(last_only(pick)), PROMPTS[1]
+    assert lm.generate(PROMPTS[0], 4) == greedy(last_only(pick), PROMPTS[0], 4)
+    scores = log_softmax(reference(grouped(), text, 1)[0]["logits"][0], -1)[np.arange(len(text) - 1), text[1:]]
+    assert lm.log_likelihood(text) == pytest.approx(scores.sum(), rel=1e-5)
+
+
+@full
+def test_a_windowed_cache(tmp_path):
+    model = grouped(window=4)
+    (node,) = (each for each in model.graph.node if each.op_type == "GroupQueryAttention")
+    node.attribute.append(onnx.helper.make_attribute("sliding_window_cache", 1))
+    past = {name: np.zeros((1, 1, 6, 16), np.float32) for name in ("past_key", "past_value")}
+    sd, theirs, prompt = sdjax.import_onnx(model), session(model), PROMPTS[1][:9]
+
+    def checked(feeds):
+        found, expected, total = sd.output(feeds), theirs(feeds), feeds["attention_mask"].size
+        np.testing.assert_allclose(found["logits"], expected["logits"], atol=1e-3)
+        held = {9: 6, 10: 4, 11: 5}[total]  # later rows are unspecified
+        np.testing.assert_allclose(found["present_key"][:, :, :held], expected["present_key"][:, :, :held], atol=1e-4)
+        return expected
+
+    tokens = [each["logits"][0, -1].argmax() for each in decode(checked, sd.inputs, [prompt], 3, past)]
+    lm = sdjax.LanguageModel(sd)
+    assert lm.generate(prompt, 3) == tokens
+    lm.graph.add_lora("*qkv_proj*", rank=2)
+    lm.fit([prompt], updater=optax.sgd(0.1))
+    lm.save(tmp_path)
+    logits = decode(session(tmp_path / "model.onnx"), sd.inputs, [prompt], 1, past)[0]["logits"][0]
+    assert lm.log_likelihood(prompt) == pytest.approx(log_softmax(logits, -1)[range(8), prompt[1:]].sum(), rel=1e-4)
+
+
+@full
+def test_other_logits_for_one_position_are_refused():
+    with pytest.raises(sdjax.UnsupportedError, match="not logits for each"):
+        opened(last_only("kept = ReduceMean(state, second)")).generate(PROMPTS[0], 1)
+
+
+@full
+def test_a_slice_from_the_end_of_a_table():
+    table = np.float32(np.random.default_rng(0).normal(size=(128, 8)))
+    model = simple(TABLE_END, first=np.int64([0]), far=np.int64([2**62]), table=table)
+    prompt = PROMPTS[1][:16]  # a whole chunk, since this model is not causal
+    assert opened(model).generate(prompt, 9) == greedy(model, prompt, 9)
 
 
 @full

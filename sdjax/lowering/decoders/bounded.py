@@ -325,10 +325,14 @@ def _slice(run: Bounded, step: Step) -> None:
         if any(each is None for each in tried):
             raise refusal(node, "takes a slice that is empty for some lengths")
         slope, shape = run.slope(node, [each[0] for each in (full, *tried)]), frame.device[value].shape
-        if tuple(full[1] - full[0] + 1) != shape or any(slope[axis] for axis in run.axes.get(value, ())):
-            raise refusal(node, "takes a slice whose start follows the cache, with a stride or an open size")
+        if tuple(full[1] - full[0] + 1) != shape:
+            raise refusal(node, "takes a slice whose start follows the cache, with a stride")
+        # The padding of x[-length:] lies past the end of x, and XLA would move such a slice back.
+        x = frame.array(node.inputs[0])
+        overhangs = np.maximum(full[1] + 1 - slope * run.trials[-1] - x.shape, 0)
+        x = jnp.pad(x, [(0, n) for n in overhangs]) if overhangs.any() else x
         starts = [np.int32(first) - np.int32(rate) * run.slack for first, rate in zip(full[0], slope, strict=True)]
-        frame.device[value] = lax.dynamic_slice(frame.array(node.inputs[0]), starts, shape)
+        frame.device[value] = lax.dynamic_slice(x, starts, shape)
 
 
 def _lookup(run: Bounded, step: Step) -> None:

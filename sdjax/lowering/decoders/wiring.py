@@ -7,6 +7,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 
 from sdjax.ir.copying import rewired
 from sdjax.ir.dtypes import BOOL, is_float
@@ -16,6 +17,7 @@ from sdjax.lowering.decoders.bounded import ELEMENTWISE, RESHAPES
 from sdjax.lowering.folding import operands, with_bodies
 from sdjax.lowering.lora import MATMULS
 from sdjax.ops.inference import type_of
+from sdjax.transforms.lora import ADAPTER
 
 _MOVES = RESHAPES | {"identity", "cast", "cast_like", "permute", "broadcast_to", "tile", "slice_axes", "gather"}
 _WRITERS = {"concat", "extend_cache"}
@@ -23,6 +25,7 @@ _CACHE_MOVES = _MOVES - {"broadcast_to", "tile"} | _WRITERS | {"stack", "unstack
 _ARITHMETIC = _MOVES | {"add", "sub", "mul", "div", "mmul", "einsum", "concat", "maximum", "minimum", "clip"}
 _LOOKUPS = {"gather", "gather_blocks", "embedding_lookup"}
 _ATTENTION = {"softmax", "scaled_dot_product_attention", "attention_with_scores"}
+_BY_POSITION = ELEMENTWISE | {*MATMULS, ADAPTER, "layer_norm", "rms_norm"}
 _LEAST_CONTEXT = 8  # a smaller table holds something other than positions, such as token types
 
 
@@ -132,9 +135,9 @@ class _Flow:
 
 def find_wiring(graph: Graph, outputs: Sequence[Value], *, has_encoder: bool = False) -> Wiring:
     """Raises an `UnsupportedError` that names the inputs which have no known role."""
-    flags = switches(outputs)
-    cached = with_branches_taken(outputs, flags, lambda _: True)
-    fresh = with_branches_taken(outputs, flags, lambda _: False)
+    flags = switches(whole := _with_whole_caches(outputs))
+    cached = with_branches_taken(whole, flags, lambda _: True)
+    fresh = with_branches_taken(whole, flags, lambda _: False)
     flow = _Flow(graph, cached)
     caches = _find_caches(flow, cached)
     is_merged = fresh != cached
@@ -142,6 +145,10 @@ def find_wiring(graph: Graph, outputs: Sequence[Value], *, has_encoder: bool = F
         flow = _Flow(graph, (*cached, *fresh))
     extended = {position for _, position in caches}
     ranked = [n for n, value in enumerate(outputs) if n not in extended and len(value.type.shape or "any") == 3]
+    if picks := dict(filter(None, (_last_position_pick(flow, ends[n]) for ends in (cached, fresh) for n in ranked))):
+        # The last position of a chunk may be padding, and scoring and training need the others too.
+        cached, fresh = (both := copied((*cached, *fresh), picks))[: len(outputs)], both[len(outputs) :]
+        flow = _Flow(graph, both)
     heads = {n: _find_head(flow, cached[n]) for n in ranked}
     named = [n for n in ranked if outputs[n].name == "logits"] or [n for n in ranked if heads[n]] or ranked
     if not named:
@@ -239,6 +246,12 @@ def with_branches_taken(
     return copied(outputs, taken) if taken else tuple(outputs)
 
 
+def _with_whole_caches(outputs: Sequence[Value]) -> tuple[Value, ...]:
+    """With caches that keep all steps in place of windowed ones. The mask hides the steps that those would drop."""
+    moves = {node: node.inputs[:1] for node in ancestors(outputs) if node.op in ("window_cache", "unwindow_cache")}
+    return copied(outputs, moves) if moves else tuple(outputs)
+
+
 def copied(
     outputs: Sequence[Value],
     taken: Mapping[Node, Sequence[Value]],
@@ -306,6 +319,32 @@ def _find_head(flow: _Flow, logits: Value) -> Node | None:
             break
         logits = fed[0]
     return None
+
+
+def _last_position_pick(flow: _Flow, logits: Value) -> tuple[Node, list[Value]] | None:
+    """The node that gives x[:, -1:] in a model that has logits for its last position only, and that x."""
+
+    def setting(node: Node, name: str, default: int) -> list[Any]:
+        if given := node.given(name):
+            return list(type_of(flow.graph, given[0]).entries or ())
+        return [default] if node.attrs.get(name) is None else [*np.ravel(node.attrs[name])]
+
+    while (node := logits.node) and node.op in _BY_POSITION:
+        fed = node.inputs[:1] if node.op == ADAPTER else [value for value in node.inputs if value in flow.fed]
+        if len(fed) != 1:
+            return None
+        logits = fed[0]
+    if (last := node) and node.op == "expand_dims" and setting(node, "axis", 0) in ([1], [-2]):
+        node = node.inputs[0].node
+    if last is None or node is None:
+        return None
+    if node.op == "gather":
+        rank = len(type_of(flow.graph, node.inputs[1]).shape or ())
+        is_last = setting(node, "axis", 0) + setting(node, "indices", 0) == [1, -1] and rank == int(node is last)
+    else:
+        found = [setting(node, name, 1) for name in ("starts", "steps")] if node.op == "slice_axes" else None
+        is_last = node is last and found == [[-1], [1]] and setting(node, "axes", 0) == [1]
+    return (last, [node.inputs[0]]) if is_last else None
 
 
 def _find_tokens(flow: _Flow, head: Node | None) -> tuple[Value, Value] | tuple[None, None]:

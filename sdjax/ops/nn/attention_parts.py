@@ -178,6 +178,36 @@ def extend_cache(new: Float, cache: Float | None = None, *, starts: Index, least
     return nan_unless((first >= 0) & (first <= limit), jnp.where(places < 0, kept, written))
 
 
+def _evicted(lengths: Array, cache: Array, window: int) -> Array:
+    """How many of each example's steps a windowed cache has dropped. When it is full, it drops all that it can."""
+    need_rank(cache, 4, 4)
+    block = max(cache.shape[2] - window + 1, 1)
+    return (jnp.maximum(each_example(lengths, len(cache), "a length") - cache.shape[2], 0) + block - 1) // block * block
+
+
+def _steps_from(cache: Array, first: Array, size: int) -> Array:
+    places = first + lax.iota(np.int32, size).reshape(1, 1, size, 1)
+    return jnp.where(places < 0, 0, jnp.take_along_axis(cache, places, 2, mode="fill", fill_value=0))
+
+
+@op(infer=lambda cache, like, **_: TensorType(cache.dtype, like.shape))
+def window_cache(cache: Float, like: Shaped, lengths: Index, *, window: int) -> Array:
+    """The latest of each example's `lengths` steps of a cache [batch, heads, time, features], in the shape of `like`.
+
+    They start at row 0, and are at least `window` steps if there are so many.
+    """
+    first = _evicted(lengths, like, window)
+    if like.shape[2] < window:
+        raise shape_problem(f"needs room for a window of {window} steps, but {{}} has {like.shape[2]}", like)
+    return _steps_from(cache, first, like.shape[2])
+
+
+@op()
+def unwindow_cache(cache: Float, lengths: Index, size: Static[int], *, window: int) -> Array:
+    """Undoes `window_cache`: `size` steps, each at its position in the sequence, with zeros for the dropped ones."""
+    return _steps_from(cache, -_evicted(lengths, cache, window), size)
+
+
 @op(results=2)
 def attention_with_scores(
     queries: Float,

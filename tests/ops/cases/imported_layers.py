@@ -213,6 +213,20 @@ CASES = [
         "key_padding_bias", lambda ends, k: np.where(np.arange(5) < ends[:, None, None, None], 0, -1e4), NUMBERS, K
     ).but(result_dtype=np.float32),
     case("extend_cache", extend_cache, floats(2, 1, 2, 3), floats(2, 1, 3, 3), starts=NUMBERS, least_size=5),
+    # A cache of 3 steps with a window of 2 drops two at a time: the first 2 of 5 steps, and none of 3.
+    case(
+        "window_cache",
+        lambda x, *_, **__: np.stack([x[0, :, 2:], x[1, :, :3]]),
+        *(K, floats(2, 1, 3, 4), array([5, 3], np.int64)),
+        window=2,
+    ),
+    case(
+        "unwindow_cache",
+        lambda x, *_, **__: np.stack([np.pad(x[n], ((0, 0), (2 - 2 * n, 2 * n), (0, 0))) for n in range(2)]),
+        *(floats(2, 1, 3, 4), array([5, 3], np.int64)),
+        size=5,
+        window=2,
+    ),
     case("attention_with_scores", attention_with_scores, Q, K, V, bools(3, 5), BIAS, softcap=2.0),
     case("rotate_by_tables", spec("RotaryEmbedding"), Q, floats(5, 2), floats(5, 2, seed=1), ints(2, 3, low=0, high=5)),
     case(

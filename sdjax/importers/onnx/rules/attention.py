@@ -218,7 +218,11 @@ def group_query_attention(
         raise UnsupportedError("with a quantised cache")
     if local_window_size == 0:  # ONNX Runtime's kernels disagree on whether it hides every key or none
         raise UnsupportedError("with local_window_size=0")
-    refuse(sliding_window_cache=sliding_window_cache, qk_output=qk_output)
+    refuse(qk_output=qk_output)
+    if sliding_window_cache and (local_window_size < 0 or past_keys is None or past_values is None):
+        raise ValueError("sliding_window_cache needs a local_window_size and a past")
+    if sliding_window_cache and query_lengths is not None:
+        raise UnsupportedError("with both sliding_window_cache and query_seqlens")
     q, k, v = b.several("split_heads", queries, keys, values, heads=num_heads, key_heads=kv_num_heads)
     lengths = b("add", b("reshape", last_positions, (-1,)), 1)
     # A layer that shares another's cache has no new keys: its past already reaches to the last query.
@@ -242,9 +246,12 @@ def group_query_attention(
     def unpadded(x: Value) -> Value:
         return x if real is None else b("where", real, x, 0)
 
+    pasts = whole = [past_keys, past_values]
+    if sliding_window_cache:
+        whole = [b("unwindow_cache", past, key_starts, total_length, window=local_window_size) for past in pasts]
     present = [
         b("extend_cache", unpadded(new), past, starts=key_starts, least_size=total_length)
-        for new, past in ((k, past_keys), (v, past_values))
+        for new, past in zip((k, v), whole, strict=True)
     ]
     offsets, sink = starts, sinks or (0.0 if smooth_softmax == 1 else None)  # the default in files is also -1
     if local_window_size > 0 and (softcap > 0 or sink is not None):
@@ -264,6 +271,10 @@ def group_query_attention(
         after=0 if causal else None,
         pad_mask=True,
     )
+    if sliding_window_cache:
+        present = [
+            b("window_cache", *pair, lengths, window=local_window_size) for pair in zip(present, pasts, strict=True)
+        ]
     return [b("merge_heads", unpadded(attended), queries), *present]
 
 
