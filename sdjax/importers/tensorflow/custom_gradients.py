@@ -64,7 +64,7 @@ def with_checked_gradient(
 
     Its inputs are guarded too, since a new head may read a tensor from inside the module.
     """
-    from sdjax.importers.jax.saved_vjp import describe  # here, since few models need the JAX importer
+    from sdjax.importers.jax.stablehlo.saved_vjp import describe  # here, since few models need the JAX importer
 
     library, vjp, finding = b.model.library, "", "the file has no gradient for it"
     stored = [skip_identity(x) for x in operands]

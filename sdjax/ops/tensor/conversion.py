@@ -37,7 +37,7 @@ def refuse_gradient(x: Tensor, *arguments: Other, source: str, reason: str = "",
 
     def refuse(primals: Any, tangents: Any) -> Any:
         if vjp:
-            from sdjax.importers.jax.saved_vjp import mismatch
+            from sdjax.importers.jax.stablehlo.saved_vjp import mismatch
 
             if not (finding := mismatch(vjp, [jax.numpy.shape(each) for each in primals[1:]])):
                 return primals[0], tangents[0]

@@ -83,7 +83,7 @@ def call(b: TfBuilder, *arguments: Any, f: Function, Tout: object = ()) -> Seque
 
 
 @rule("XlaCallModule")
-def call_module(
+def xla_call_module(
     b: TfBuilder,
     *arguments: Value,
     version: int,
@@ -97,12 +97,12 @@ def call_module(
     disabled_checks: object = (),
     use_shardy_partitioner: bool = False,
 ) -> Sequence[Value]:
-    from sdjax.importers.jax import stablehlo_rules  # here, since few models need the JAX importer
+    from sdjax.importers.jax.stablehlo.module import call_module  # here, since few models need the JAX importer
 
     refuse(dim_args_spec=dim_args_spec, function_list=function_list, has_token_input_output=has_token_input_output)
 
     def call(operands: Sequence[Value]) -> list[Value]:
-        results, checks = stablehlo_rules.call_module(b, utf8(module), operands, platforms)
+        results, checks = call_module(b, utf8(module), operands, platforms)
         for check in checks:
             b.flow.check(check)
         return results

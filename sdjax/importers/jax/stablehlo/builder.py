@@ -1,4 +1,4 @@
-"""Walking a StableHLO module, as jax2tf saves one. Most of its ops are JAX's primitives, and go to their rules.
+"""Walking a StableHLO module. Most of its ops are JAX's primitives, and go to their rules.
 
 A rule takes the builder, the operation's operands, and by keyword those of its attributes that affect the result.
 """

@@ -20,9 +20,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from sdjax.importers.jax.bytecode import read_module
-from sdjax.importers.jax.stablehlo import RULES, Block, name_of, read_type
-from sdjax.importers.jax.stablehlo_rules import call_module
+from sdjax.importers.jax.stablehlo.builder import RULES, Block, name_of, read_type
+from sdjax.importers.jax.stablehlo.bytecode import read_module
+from sdjax.importers.jax.stablehlo.module import call_module
 from sdjax.importers.jax.tracing import name_result, new_builder, placeholder
 from sdjax.ir.dtypes import HostArray, is_float
 from sdjax.ir.origin import caller
