@@ -160,7 +160,7 @@ def import_jax(
     Args:
         fn: `fn(params, feeds)` returns a dict of arrays, whose keys name the outputs.
         params: A pytree. Its float arrays become variables, named by their paths, such as "layers/0/kernel". Arrays
-            that `fn` closes over become constants.
+            that `fn` closes over become constants, and so do Flax's batch statistics.
         feeds: An example for each placeholder, by name. The first axis is left open, where `fn` allows, in those
             that have as many rows as the first.
         seed, precision, options: As for `SameDiff`.

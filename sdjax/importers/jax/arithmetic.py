@@ -4,9 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from sdjax.importers.jax.translation import RANDOM_ADVICE, JaxBuilder, Seed, ints, rule
+from sdjax.importers.jax.translation import RANDOM_ADVICE, JaxBuilder, Seed, ints, is_open, rule
 from sdjax.importers.rule_tables import calling
 from sdjax.ir.dtypes import BOOL, INT64, is_float
 from sdjax.ir.graph import Value
@@ -17,8 +19,8 @@ _SAME_NAME = (
     "atanh erf erfc lgamma digamma is_finite stop_gradient"
 )
 _UNARY = {name: name for name in _SAME_NAME.split()} | {"logistic": "sigmoid", "erf_inv": "erfinv"}
-_BINARY = {name: name for name in ("add", "sub", "div", "eq", "lt", "gt", "atan2", "igamma", "igammac", "polygamma")}
-_BINARY |= {"add_any": "add", "rem": "fmod", "max": "maximum", "min": "minimum", "ne": "neq", "le": "lte", "ge": "gte"}
+_BINARY = {name: name for name in ("add", "sub", "eq", "lt", "gt", "atan2", "igamma", "igammac", "polygamma")}
+_BINARY |= {"add_any": "add", "max": "maximum", "min": "minimum", "ne": "neq", "le": "lte", "ge": "gte"}
 
 for _count, _table in enumerate((_UNARY, _BINARY), 1):
     for _primitive, _op in _table.items():
@@ -28,6 +30,17 @@ for _count, _table in enumerate((_UNARY, _BINARY), 1):
 @rule("mul pow")
 def product(b: JaxBuilder, x: Value, y: Value) -> Value:
     return b(b.equation.primitive.name, b.converted(x, 0), b.converted(y, 1))
+
+
+@rule("div rem")
+def divide(b: JaxBuilder, x: Value, y: Value) -> Value:
+    op = "div" if b.equation.primitive.name == "div" else "fmod"
+    if b.dtype.kind not in "iu" or ((known := b.known(y)) is not None and known.all()):
+        return b(op, x, y)
+    # The ops refuse to divide an integer by 0, but in JAX a later `where` may discard the result.
+    is_zero = b("eq", y, 0)
+    result = b(op, x, b("where", is_zero, b.constant(1, b.dtype), y))
+    return b("where", is_zero, b.constant(~np.zeros((), b.dtype)) if op == "div" else x, result)
 
 
 @rule("abs")
@@ -46,6 +59,22 @@ def exp2(b: JaxBuilder, x: Value) -> Value:
 @rule("log2")
 def log2(b: JaxBuilder, x: Value) -> Value:
     return b("div", b("log", x), math.log(2))
+
+
+@rule("cbrt")
+def cbrt(b: JaxBuilder, x: Value) -> Value:
+    return b("mul", b("sign", x), b("pow", b("abs", x), 1 / 3))
+
+
+@rule("lt_to le_to")
+def sorts_before(b: JaxBuilder, x: Value, y: Value) -> Value:
+    """The order of `searchsorted`, which has made zeros and NaNs canonical. NaN is last."""
+    strict = b.equation.primitive.name == "lt_to"
+    before = b("lt" if strict else "lte", x, y)
+    if not is_float(b.dtype_of(0)):
+        return before
+    before = b("logical_or", before, b("is_nan", y))
+    return b("logical_and", before, b("logical_not", b("is_nan", x))) if strict else before
 
 
 @rule("one_minus_square")
@@ -138,6 +167,14 @@ def reduce(b: JaxBuilder, x: Value, *, axes: Sequence[int]) -> Value:
     return _narrowed(b, b(op, x, ints(axes))) if axes else x
 
 
+@rule("psum pmax pmin")
+def over_mapped_axes(b: JaxBuilder, x: Value, *, axes: Sequence[Any]) -> Value:
+    """`vmap` has replaced the names of its own axes by their positions."""
+    if not all(isinstance(axis, int) for axis in axes):
+        raise b.refusal("across devices")
+    return _narrowed(b, b(f"reduce_{b.equation.primitive.name[1:]}", x, ints(axes))) if axes else x
+
+
 @rule("argmax argmin")
 def arg_extreme(b: JaxBuilder, x: Value, *, axes: Sequence[int]) -> Value:
     return b("cast", b(b.equation.primitive.name, x, ints(axes)), b.dtype)
@@ -148,12 +185,21 @@ def cumulative(b: JaxBuilder, x: Value, *, axis: int, reverse: bool) -> Value:
     return _narrowed(b, b(b.equation.primitive.name, x, axis, reverse=reverse))
 
 
+@rule("cummax cummin cumlogsumexp")
+def running(b: JaxBuilder, x: Value, *, axis: int, reverse: bool) -> list[Value]:
+    if is_open(b.shape[axis]):
+        raise b.refusal("along an open axis")
+    combine: Any = {"cummax": lax.max, "cummin": lax.min, "cumlogsumexp": jnp.logaddexp}[b.equation.primitive.name]
+    return b.expanded(lambda given: lax.associative_scan(combine, given, reverse, axis), [x])  # as JAX differentiates
+
+
 @rule("sort")
 def sort(b: JaxBuilder, *operands: Value, dimension: int, num_keys: int) -> list[Value]:
-    if num_keys != 1:
-        raise b.refusal("with several keys")
-    order = b("argsort", operands[0], dimension)
-    return [b("gather_elements", x, order, dimension) for x in operands]
+    results = list(operands)
+    for key in reversed(range(num_keys)):  # each pass is stable, so the first key decides
+        order = b("argsort", results[key], dimension)
+        results = [b("gather_elements", x, order, dimension) for x in results]
+    return results
 
 
 @rule("top_k")

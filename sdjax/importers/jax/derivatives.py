@@ -99,7 +99,7 @@ def _derivative(equation: Any, moving: Sequence[int], smooth: Sequence[int]) -> 
 _PRODUCTS = ("mul", "dot_general", "conv_general_dilated")
 _MOVES = (
     "neg div convert_element_type reshape squeeze transpose broadcast_in_dim rev slice dynamic_slice gather split "
-    "unstack tile reduce_sum cumsum reduce_window_sum copy copy_p name"
+    "unstack tile reduce_sum cumsum reduce_window_sum copy copy_p stage name"
 )
 _TERMS = dict.fromkeys(_MOVES.split(), slice(1)) | {"select_n": slice(1, None), "dynamic_update_slice": slice(2)}
 _TERMS |= dict.fromkeys(("add", "add_any", "sub", "concatenate", "stack", "pad"), slice(None))

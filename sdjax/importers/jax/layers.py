@@ -13,9 +13,14 @@ from sdjax.ir.graph import Value
 
 @rule("dot_general")
 def dot_general(b: JaxBuilder, x: Value, y: Value, *, dimension_numbers: Any) -> Value:
+    if b.dtype_of(0) == b.dtype_of(1) and b.dtype_of(0).itemsize > b.dtype.itemsize:  # only the result is rounded
+        return b("cast", _contracted(b, x, y, dimension_numbers), b.dtype)
+    return _contracted(b, b.converted(x, 0), b.converted(y, 1), dimension_numbers)
+
+
+def _contracted(b: JaxBuilder, x: Value, y: Value, dimension_numbers: Any) -> Value:
     (x_summed, y_summed), (x_batch, y_batch) = ((ints(left), ints(right)) for left, right in dimension_numbers)
     x_rank, y_rank = len(b.shape_of(0)), len(b.shape_of(1))
-    x, y = b.converted(x, 0), b.converted(y, 1)
     if not x_batch and x_summed == (x_rank - 1,) and y_rank == 2 and len(y_summed) == 1:
         return b("mmul", x, y, transpose_y=y_summed == (1,))
     left = string.ascii_letters[:x_rank]

@@ -7,7 +7,7 @@ from sdjax.importers.jax.translation import JaxBuilder, ints, is_open, rule
 from sdjax.ir.graph import Value
 
 
-@rule("copy copy_p device_put sharding_constraint optimization_barrier")
+@rule("copy copy_p stage device_put reshard sharding_constraint optimization_barrier")
 def unchanged(b: JaxBuilder, *operands: Value, **_: Any) -> Sequence[Value]:
     return operands
 

@@ -1,6 +1,8 @@
 """Tracing a function with open sizes, and making a graph of it."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import itertools
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -18,6 +20,7 @@ from sdjax.ir.types import Shape, TensorType
 from sdjax.ops.builder import Builder
 
 # Ways to name the open axis `axis` of operand `n`, from the one that assumes least. One name means one size.
+# A name may have a factor, as in "8*height".
 Naming = Callable[[int, int], str]
 NAMINGS: tuple[Naming, ...] = (
     lambda n, axis: f"size{n}_{axis}",
@@ -26,6 +29,7 @@ NAMINGS: tuple[Naming, ...] = (
     lambda n, axis: "size" if axis else "batch",
     lambda n, axis: "size",
 )
+_MOST_JOINED = 6  # axes with a shared name, of which each pair costs a trace
 
 
 def new_builder(origin: Origin) -> JaxBuilder:
@@ -36,23 +40,42 @@ def traced(
     trace: Callable[[list[Any]], Any], types: Sequence[TensorType], namings: Iterable[Naming] = NAMINGS
 ) -> tuple[list[Any], Any]:
     """Abstract operands of these types, and `trace` of them, under the first naming of open axes that it accepts."""
+    axes = [(n, axis) for n, each in enumerate(types) for axis, size in enumerate(each.shape or ()) if size is None]
     failures: dict[str, Exception] = {}
-    for naming in namings:
-        names = [
-            [naming(n, axis) if size is None else size for axis, size in enumerate(each.shape or ())]
-            for n, each in enumerate(types)
-        ]
+
+    def attempt(names: dict[tuple[int, int], str]) -> tuple[list[Any], Any] | None:
         if str(names) in failures:
-            continue
-        scope = jax.export.SymbolicScope()
-        shapes = [jax.export.symbolic_shape(",".join(map(str, each)), scope=scope) if each else () for each in names]
-        dtypes = [jax.dtypes.canonicalize_dtype(each.dtype) for each in types]
-        operands = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
+            return None
+        scope, operands = jax.export.SymbolicScope(), []
+        for n, each in enumerate(types):
+            text = ",".join(str(names.get((n, axis), size)) for axis, size in enumerate(each.shape or ()))
+            shape = jax.export.symbolic_shape(text, scope=scope) if text else ()
+            operands.append(jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(each.dtype)))
         try:
             return operands, trace(operands)
         except Exception as error:  # JAX has no one class for sizes that it cannot show to be equal
             failures[str(names)] = error
-    raise list(failures.values())[-1]
+            return None
+
+    for naming in namings:
+        if found := attempt(names := {place: naming(*place) for place in axes}):
+            break
+    else:
+        raise list(failures.values())[-1]
+    # The naming may join more than it must: a source and its mask, but also the target and its mask.
+    joined = [place for place in axes if place[1] and list(names.values()).count(names[place]) > 1]
+    for pair in itertools.combinations(joined if len(joined) <= _MOST_JOINED else (), 2):
+        name = names[pair[0]]
+        if name == names[pair[1]] and list(names.values()).count(name) > 2:
+            apart = names | dict.fromkeys(pair, f"{name}_{pair[0][0]}_{pair[0][1]}")
+            if freer := attempt(apart):
+                names, found = apart, freer
+    return found
+
+
+def multiples(naming: Naming, factor: int) -> Naming:
+    """`naming`, where each size but the batch's is a multiple of `factor`."""
+    return lambda n, axis: f"{factor}*{naming(n, axis)}" if axis else naming(n, axis)
 
 
 def jaxpr_of(function: Callable[..., Any], *arguments: Sequence[Any]) -> tuple[Any, Any]:
@@ -75,16 +98,18 @@ def has_64_bits() -> bool:
 
 def bind(b: JaxBuilder, value: Value, operand: Any) -> Value:
     """`value` as the trace saw it: in the dtype of `operand`, and with one size for each name of an open axis."""
-    repeats = False
-    for axis, size in enumerate(operand.shape):
-        if is_open(size) and str(size) in b.symbols:
-            repeats = True
-        elif is_open(size):
-            b.symbols[str(size)] = b("size_at", value, axis)
     result = value
-    for axis, size in enumerate(operand.shape if repeats else ()):
-        if is_open(size):  # a split into one part refuses any other size, where arithmetic would broadcast a 1
-            result = b("split", result, 1, axis, sizes=[b.size(size)])
+    for axis, size in enumerate(operand.shape):
+        if not is_open(size):
+            continue
+        factor, _, name = str(size).rpartition("*")
+        if is_new := name not in b.symbols:
+            length = b("size_at", value, axis)
+            b.symbols[name] = b("floor_div", length, int(factor)) if factor else length
+        if factor or not is_new:  # a split into one part refuses any other size, where arithmetic would broadcast a 1
+            label = f"axis_{axis}_must_be_a_multiple_of_{factor}" if is_new else f"axis_{axis}_must_match_other_inputs"
+            with b.builder.scope(f"{value.name}/{label}"):
+                result = b("split", result, 1, axis, sizes=[b.size(size)])
     return result if value.type.dtype == operand.dtype else b("cast", result, np.dtype(operand.dtype))
 
 
@@ -117,6 +142,26 @@ def _with_leaves(tree: Any, positions: Iterable[int], given: Sequence[Any]) -> A
     return jax.tree.unflatten(structure, [replaced.get(position, leaf) for position, leaf in enumerate(leaves)])
 
 
+def _paths_of(params: Any, library: str, kind: str) -> set[tuple[Any, ...]]:
+    """Where the tree has instances of a library's class. Whoever has one has imported the library."""
+    wanted = getattr(sys.modules.get(library), kind, ())
+    nodes = jax.tree.leaves_with_path(params, lambda node: isinstance(node, wanted))
+    return {path for path, node in nodes if isinstance(node, wanted)}
+
+
+def _stored_leaves(params: Any) -> Iterator[tuple[int, str, Any, bool]]:
+    """The position, name, array and trainability of each leaf that the graph holds."""
+    modules = _paths_of(params, "equinox", "Module")  # whose Python floats are settings, such as a temperature
+    statistics = _paths_of(params, "flax.nnx", "BatchStat") | {(jax.tree_util.DictKey("batch_stats"),)}
+    for position, (path, leaf) in enumerate(jax.tree.leaves_with_path(params)):
+        within = {path[:end] for end in range(len(path) + 1)}
+        is_array = isinstance(leaf, np.ndarray | np.generic | jax.Array)
+        is_key = isinstance(leaf, jax.Array) and jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+        if (is_array and not is_key) or (isinstance(leaf, float) and within.isdisjoint(modules)):
+            name = jax.tree_util.keystr(path, simple=True, separator="/") or "params"
+            yield position, name, leaf, within.isdisjoint(statistics)
+
+
 def import_function(function: Callable[..., Any], params: Any, feeds: Mapping[str, Any], origin: Origin) -> Graph:
     """The graph of `function(params, feeds)`, whose batch axis is open if the function can be traced that way."""
     if not isinstance(feeds, Mapping) or not all(isinstance(name, str) for name in feeds):
@@ -124,11 +169,8 @@ def import_function(function: Callable[..., Any], params: Any, feeds: Mapping[st
     b, weights = new_builder(origin), dict[int, Value]()
     graph = b.builder.graph
     graph.reserved = set(feeds)
-    for position, (path, leaf) in enumerate(jax.tree.leaves_with_path(params)):
-        is_key = isinstance(leaf, jax.Array) and jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-        if isinstance(leaf, np.ndarray | np.generic | jax.Array | float) and not is_key:
-            name = jax.tree_util.keystr(path, simple=True, separator="/") or "params"
-            weights[position] = stored(b, graph.unique_name(name), leaf, trainable=True)
+    for position, name, leaf, trainable in _stored_leaves(params):
+        weights[position] = stored(b, graph.unique_name(name), leaf, trainable)
     examples = [x if hasattr(x, "shape") and hasattr(x, "dtype") else np.asarray(x) for x in feeds.values()]
     fixed = [TensorType(as_dtype(jax.dtypes.canonicalize_dtype(x.dtype)), tuple(x.shape)) for x in examples]
     batch = next((x.shape[0] for x in examples if x.shape), None)
@@ -187,15 +229,15 @@ def call_function(
     def call(given: list[Any]) -> Any:
         return function(*_with_leaves(tuple(operands), tensors, given))
 
-    with jax.enable_x64(has_64_bits() or any(found.dtype == FLOAT64 for found in types)):
-        seen, (jaxpr, results) = traced(lambda given: jaxpr_of(call, given), types)
     inputs = [placeholder(b, f"operand_{n}", found.dtype, found.shape) for n, found in enumerate(types)]
     # The trace has inferred sizes built in, and inference only guesses.
     checked = [
         b("ensure_shape", x, found.shape) if value.kind is VariableType.ARRAY else x
         for x, (value, found) in zip(inputs, tensors.values(), strict=True)
     ]
-    values = b.inline(jaxpr, [bind(b, x, operand) for x, operand in zip(checked, seen, strict=True)])
+    with jax.enable_x64(has_64_bits() or any(found.dtype == FLOAT64 for found in types)):  # some rules trace too
+        seen, (jaxpr, results) = traced(lambda given: jaxpr_of(call, given), types)
+        values = b.inline(jaxpr, [bind(b, x, operand) for x, operand in zip(checked, seen, strict=True)])
     values = [name_result(b, value, b.builder.name(None, "result")) for value in values]
     graph, copies = builder.graph, {x: value for x, (value, _) in zip(inputs, tensors.values(), strict=True)}
     scope = graph.unique_name(builder.prefix + "call") if name is None else builder.name(name)

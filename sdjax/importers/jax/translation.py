@@ -148,6 +148,11 @@ class JaxBuilder(NodeBuilder):
         self.equation = outer
         return [read(atom) for atom in jaxpr.outvars]
 
+    def expanded(self, function: Callable[..., Any], operands: Sequence[Any]) -> list[Any]:
+        """The results of `function`, which says in other primitives what the equation does."""
+        types = [jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype) for atom in self.equation.invars]
+        return self.inline(jax.make_jaxpr(function)(*types), operands)
+
     def _apply(self, operands: list[Any]) -> Sequence[Any]:
         name, found = self.equation.primitive.name, RULES.find(self.equation.primitive.name)
         if any(isinstance(x, Seed) for x in operands) and name not in (*CALLS, "random_bits"):
@@ -172,7 +177,7 @@ class JaxBuilder(NodeBuilder):
         return functools.reduce(lambda x, y: self(op, x, y), operands)
 
 
-CALLS = ("jit", "pjit", "closed_call", "core_call", "remat2", "checkpoint")
+CALLS = ("jit", "pjit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint")
 RANDOM_ADVICE = "Draw with sd.random or sd.nn.dropout, and pass the result in."
 
 

@@ -8,7 +8,7 @@ gives a tag another value, that tensor becomes a `by_mode` of the two.
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,7 @@ import keras
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
 from sdjax.importers.jax import tracing
-from sdjax.importers.jax.translation import Seed
+from sdjax.importers.jax.translation import Seed, is_open
 from sdjax.importers.keras.weights import layers_of, weights_of
 from sdjax.ir.dtypes import as_dtype
 from sdjax.ir.errors import ArgumentError, UnsupportedError
@@ -27,6 +27,8 @@ from sdjax.ops import OPS
 from sdjax.transforms.losses import PENALTY
 
 _LAYER, _STATISTIC = "sdjax layer ", "sdjax statistic "
+# The halves of a U-Net fit only for multiples of its stride.
+_MULTIPLES = [tracing.multiples(naming, 2**n) for n in range(1, 9) for naming in tracing.NAMINGS[1:3]]
 
 
 def convert(model: Any) -> Graph:
@@ -48,15 +50,14 @@ class _Conversion:
         self.inference: dict[Value, Value] = {}  # what each of those is in inference
         self.last: dict[str, Value] = {}  # the last result of each layer
         self.changed: dict[Node, Node] = {}
+        self.has_losses = False  # in either mode
 
     def graph(self) -> Graph:
         b, graph = self.b, self.b.builder.graph
         types = [TensorType(as_dtype(x.dtype), tuple(x.shape)) for x in self.model.inputs]
-        inputs = [tracing.placeholder(b, x.name, *each[:2]) for x, each in zip(self.model.inputs, types, strict=True)]
+        inputs = [tracing.placeholder(b, name, *t[:2]) for name, t in zip(_input_names(self.model), types, strict=True)]
         self._store_weights()
-        operands, traces = tracing.traced(
-            lambda given: [self._trace(given, training) for training in (False, True)], types, tracing.NAMINGS[1:4]
-        )
+        operands, traces = self._traces(types)
         structure = traces[0][1][0]
         is_named = isinstance(structure, dict) and not any(map(keras.tree.is_nested, structure.values()))
         keys = sorted(structure) if is_named else []
@@ -70,12 +71,13 @@ class _Conversion:
         trained = b.inline(traces[1][0], arguments)
         b.builder.prefix = ""
 
-        count, end = len(keras.tree.flatten(structure)), len(inferred) - len(self.others)
-        for position in range(end):
-            if position >= count:
-                graph.losses = [self._result(trained[position], inferred[position], "regularization_loss")]
-                graph.losses[0].role = PENALTY
-            elif keys or trained[position] is not inferred[position] or inferred[position] not in self.inference:
+        count = len(keras.tree.flatten(structure))
+        end = count + 1  # of the outputs and the loss
+        if self.has_losses:
+            graph.losses = [self._result(trained[count], inferred[count], "regularization_loss")]
+            graph.losses[0].role = PENALTY
+        for position in range(count):
+            if keys or trained[position] is not inferred[position] or inferred[position] not in self.inference:
                 graph.reserved -= set(keys[position : position + 1])
                 name = keys[position] if keys else "output"
                 graph.outputs.append(self._result(trained[position], inferred[position], name))
@@ -106,15 +108,34 @@ class _Conversion:
         reason = f"{value.name} has a Keras constraint, which fit cannot apply. Freeze it, or remove the constraint."
         return self.b("refuse_gradient", value, source=value.name, reason=reason)
 
+    def _traces(self, types: list[TensorType]) -> tuple[list[Any], Any]:
+        """The inputs as they were traced, and the traces of inference and of training."""
+
+        def both(given: list[Any]) -> list[Any]:
+            return [self._trace(given, training) for training in (False, True)]
+
+        try:
+            return tracing.traced(both, types, tracing.NAMINGS[1:4])
+        except Exception as error:  # Keras raises every kind
+            if not any(None in (each.shape or ())[1:] for each in types):
+                raise
+            with suppress(Exception):
+                return tracing.traced(both, types, _MULTIPLES)
+            raise UnsupportedError(
+                f"the model {self.model.name!r} cannot be traced with open sizes. Fix them: x = keras.Input(shape), "
+                f"then keras.Model(x, model(x)).\n{error}"
+            ) from error
+
     def _trace(self, inputs: list[Any], training: bool) -> Any:
-        """A jaxpr from the variables and the inputs to the outputs, any added loss, and the untrained variables."""
+        """A jaxpr from the variables and the inputs to the outputs, the added loss, and the untrained variables."""
         model = self.model
 
         def run(trainable: list[Any], others: list[Any], given: list[Any]) -> Any:
             x = given[0] if isinstance(model, keras.Sequential) else keras.tree.pack_sequence_as(model.input, given)
             y, after, losses = model.stateless_call(trainable, others, x, training=training, return_losses=True)
-            total = sum(keras.ops.sum(keras.ops.cast(loss, keras.config.floatx())) for loss in losses)
-            return dict(y) if isinstance(y, dict) else y, [total] if losses else [], after
+            self.has_losses |= bool(losses)
+            total = sum(keras.ops.sum(keras.ops.cast(loss, keras.config.floatx())) for loss in losses or [0.0])
+            return dict(y) if isinstance(y, dict) else y, total, after
 
         with self._tagging():
             return tracing.jaxpr_of(run, self.trainable, self.others, inputs)
@@ -138,6 +159,8 @@ class _Conversion:
             return tuple(tracing.tagged(x, f"{_STATISTIC}{id(variable)}") for x, variable in pairs)
 
         with ExitStack() as stack:
+            for layer in filter(_has_independent_steps, self.model._flatten_layers()):
+                stack.enter_context(_wrapped(layer, "call", _over_any_length))
             for path, layer in {id(layer): (path, layer) for path, layer in layers_of(self.model)}.values():
                 stack.enter_context(_followed_by(layer, "call", functools.partial(results, path)))
             for layer in self.model._flatten_layers():
@@ -196,11 +219,40 @@ class _Conversion:
         self.changed[tensor.node] = replace(self.changed.get(tensor.node, tensor.node), **fields)
 
 
-@contextmanager
-def _followed_by(layer: Any, method: str, function: Callable[[Any], Any]) -> Iterator[None]:
+def _input_names(model: Any) -> list[str]:
+    """A dict's keys, or the layers' names, which an unnamed input's tensor does not have."""
+    given = None if isinstance(model, keras.Sequential) else model.input
+    keys = {id(x): key for key, x in given.items()} if isinstance(given, dict) else {}
+    return [keys.get(id(x), x._keras_history.operation.name) for x in model.inputs]
+
+
+def _has_independent_steps(layer: Any) -> bool:
+    """Whether it is a `TimeDistributed` that computes nothing over the rows of one step."""
+    return type(layer) is keras.layers.TimeDistributed and not any(
+        (isinstance(part, keras.layers.BatchNormalization) and part.trainable) or part.activity_regularizer
+        for part in layer.layer._flatten_layers()
+    )
+
+
+def _over_any_length(call: Callable[..., Any], inputs: Any, training: Any = None, mask: Any = None) -> Any:
+    """Keras unrolls a `TimeDistributed`, which needs the length. So all steps become the rows of a single one."""
+    if not is_open(inputs.shape[1]):
+        return call(inputs, training=training, mask=mask)
+    rows, mask = (x if x is None else x.reshape(-1, 1, *x.shape[2:]) for x in (inputs, mask))
+    result = call(rows, training=training, mask=mask)
+    return result.reshape(*inputs.shape[:2], *result.shape[2:])
+
+
+def _followed_by(layer: Any, method: str, function: Callable[[Any], Any]) -> AbstractContextManager[None]:
     """Within the block, one layer's method passes its result through `function`."""
+    return _wrapped(layer, method, lambda original, *args, **kwargs: function(original(*args, **kwargs)))
+
+
+@contextmanager
+def _wrapped(layer: Any, method: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Within the block, `wrapper` stands for one layer's method, which it gets as its first argument."""
     original, own = getattr(layer, method), vars(layer).get(method)
-    vars(layer)[method] = functools.wraps(original)(lambda *args, **kwargs: function(original(*args, **kwargs)))
+    vars(layer)[method] = functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs))
     try:
         yield
     finally:

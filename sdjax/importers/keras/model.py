@@ -23,9 +23,10 @@ from sdjax.formats.limits import Budget, Limits
 from sdjax.formats.native import reader, writer
 from sdjax.formats.source import ModelSource, as_source
 from sdjax.importers.keras.checks import OWN_CODE, check_archive, check_hdf5, reporting_damage
-from sdjax.importers.keras.weights import require_model
+from sdjax.importers.keras.weights import require_model, weights_of
 from sdjax.ir import errors
 from sdjax.ir.errors import ModelFileError, UnsupportedError, printable
+from sdjax.ir.graph import VariableType
 from sdjax.ir.stored import StoredModel
 
 _MEMBERS = ("config.json", "metadata.json", "model.weights.h5")
@@ -53,7 +54,11 @@ def read_live(model: Any) -> StoredModel:
         return StoredModel(convert(model))
     with tempfile.TemporaryDirectory() as folder:
         model.save(path := Path(folder, "model.keras"))
-        return read(ModelSource(f"the model {model.name!r}", path), outputs=None, limits=None)
+        result = read(ModelSource(f"the model {model.name!r}", path), outputs=None, limits=None)
+    for name, (variable, _) in weights_of(model).items():  # the file records only whether a whole layer is frozen
+        if not variable.trainable and (value := result.graph.get(name)):
+            value.kind = VariableType.CONSTANT
+    return result
 
 
 def _copy(source: ModelSource, path: Path) -> None:

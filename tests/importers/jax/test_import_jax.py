@@ -116,6 +116,8 @@ FUNCTIONS = {
     "integers": lambda x: [
         (n := (x * 9).astype("int8")) // 4,
         n % 3,
+        lax.div(n, n // 4),  # by 0 in places
+        lax.rem(n, n // 4),
         n >> 1,
         lax.shift_right_logical(n, np.int8(1)),
         n << 2,
@@ -178,10 +180,29 @@ FUNCTIONS = {
 }
 
 
-@pytest.mark.parametrize("name", [name if name == "kinks" else pytest.param(name, marks=full) for name in FUNCTIONS])
+EDGES = np.array([-1, 0, 0, 1, np.nan], "float32")
+# Those that are not also tested as StableHLO.
+TRACED = FUNCTIONS | {
+    "searching": lambda x: [
+        *(jnp.searchsorted(EDGES, jnp.where(x > 1, np.nan, jnp.round(x)), side) for side in ("left", "right")),
+        jnp.interp(x, np.arange(-2.0, 2), x[0, 0]),
+        jnp.lexsort([x, jnp.round(x)], 1),
+        jnp.diagonal(x, 1, 1, 2),
+    ],
+    "running": lambda x: [lax.cummax(x, 2), lax.cummin(x, 1, reverse=True), lax.cumlogsumexp(x, 2), jnp.cbrt(x)],
+    "mapped": lambda x: [
+        jax.vmap(lambda row: row - lax.pmean(row, "rows"), 1, axis_name="rows")(x),
+        *jax.vmap(lambda row: lax.while_loop(lambda s: s[0].max() < 9, lambda s: (s[0] * 2, s[1] + 1), (row, 0)))(
+            lax.stop_gradient(abs(x[:, :, :1]) * jnp.arange(1, 2 * x.shape[0], 2)[:, None, None] ** 2)
+        ),
+    ],
+}
+
+
+@pytest.mark.parametrize("name", [name if name == "kinks" else pytest.param(name, marks=full) for name in TRACED])
 def test_values_and_gradients_are_those_of_jax(name):
     def fn(x):
-        results = FUNCTIONS[name](x)
+        results = TRACED[name](x)
         return sum(jnp.sin(y).sum() for y in results if y.dtype == "float32") + x.sum(), results
 
     sd, x = sdjax.SameDiff(), normal(2, 3, 4)
@@ -192,6 +213,13 @@ def test_values_and_gradients_are_those_of_jax(name):
         close(found[tensor.name], each)
     sd.set_loss_variables(loss)
     np.testing.assert_allclose(sd.calculate_gradients({"x": x}, "x")["x"], gradient, rtol=2e-3, atol=1e-4)
+
+
+@full
+def test_a_narrow_result_of_a_matmul_does_not_round_its_operands():
+    sd = sdjax.SameDiff()
+    x, w = sd.constant(np.float32([[1 + 2**-10, -1]])), np.ones((2, 1), "float32")
+    assert sd.call(lambda x: jnp.dot(x, w, preferred_element_type="bfloat16"), x).eval() == 2**-10
 
 
 def test_call_takes_and_gives_pytrees():
@@ -215,6 +243,17 @@ def test_sizes_that_were_traced_as_equal_must_be_equal():
     assert mean.eval({"x": [1, 2], "y": [3, 4]}) == 5
     with pytest.raises(sdjax.ShapeError):
         mean.eval({"x": [1], "y": [3, 4]})
+
+
+def test_two_sequences_with_their_masks_may_differ_in_length():
+    sd = sdjax.SameDiff()
+    feeds = {"a": np.ones((1, 2)), "b": np.ones((1, 3)), "a_mask": [[1, 0]], "b_mask": [[1, 1, 0]]}
+    total = sd.call(
+        lambda a, b, p, q: (a * p).sum(1) + (b * q).sum(1), *(sd.placeholder(n, (None, None)) for n in feeds)
+    )
+    assert total.eval(feeds) == 3
+    with pytest.raises(sdjax.ShapeError):
+        total.eval(feeds | {"b_mask": [[1]]})
 
 
 def test_a_function_that_needs_its_batch_size_keeps_it():
@@ -284,6 +323,12 @@ def test_a_custom_derivative_that_is_not_linear_runs_but_is_not_replaced_in_sile
         sd.calculate_gradients({}, "w")
 
 
+def test_a_custom_derivative_in_float64():
+    sd = sdjax.SameDiff()
+    sd.set_loss_variables(sd.call(with_vjp(rounded, lambda x, g: (g * x / 3,)), sd.var("w", np.array([1.1]))))
+    np.testing.assert_allclose(sd.calculate_gradients({}, "w")["w"], 1.1 / 3, rtol=1e-14)
+
+
 def test_a_custom_derivative_gives_no_wrong_second_derivative():
     sd = sdjax.SameDiff()
     slope = sd.grad(w := sd.var("w", 1.0), sd.call(with_jvp(jnp.sin, lambda x, t: jnp.cos(x) * t), w))
@@ -328,6 +373,26 @@ def test_a_flax_module():
     found = sd.calculate_gradients(feeds)
     for path, gradient in jax.tree.leaves_with_path(gradients):
         close(found["/".join(each.key for each in path)], gradient)
+
+
+@full
+def test_statistics_and_settings_are_not_trained():
+    linen, eqx = map(pytest.importorskip, ("flax.linen", "equinox"))
+
+    def trained(apply, params):
+        sd = sdjax.import_jax(lambda p, feeds: {"y": apply(p, feeds["x"])}, params, {"x": normal(2, 3)})
+        return {name.removesuffix("/value") for name in sd.as_function()[1]}
+
+    class Scaled(eqx.Module):
+        weight: jax.Array
+        temperature: float
+
+    norm = linen.BatchNorm(use_running_average=True)
+    assert trained(norm.apply, norm.init(jax.random.key(0), normal(2, 3))) == {"params/scale", "params/bias"}
+    assert trained(lambda p, x: x * p.weight / p.temperature, Scaled(normal(3), 2.0)) == {"weight"}
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # it can lag behind the newest jax
+    structure, state = nnx.split(nnx.BatchNorm(3, use_running_average=True, rngs=nnx.Rngs(0)))
+    assert trained(lambda p, x: nnx.merge(structure, p)(x), state) == {"scale", "bias"}
 
 
 def equinox_modules(eqx, key):

@@ -155,7 +155,8 @@ def test_what_keras_exports_runs_and_has_its_gradients(keras, build, tmp_path):
 def test_the_same_on_the_jax_back_end(keras):
     if keras.backend.backend() == "jax":
         pytest.skip("this is that run")
-    command = [sys.executable, "-m", "pytest", "-m", "tensorflow", "-k", "five_steps or keras_exports", __file__]
+    chosen = "five_steps or keras_exports or only_training"
+    command = [sys.executable, "-m", "pytest", "-m", "tensorflow", "-k", chosen, __file__]
     run = subprocess.run(
         command, env=os.environ | {"KERAS_BACKEND": "jax"}, capture_output=True, text=True, check=False
     )
@@ -247,3 +248,48 @@ def test_augmentation_is_off_in_inference_and_image_sizes_stay_open(keras):
     for images in (IMAGES[:, 1:, 3:], IMAGES):
         close(sd.output({"x": images})["y"], expected := model(images, training=False))
     assert not np.allclose(sd.output({"x": IMAGES}, training=True)["y"], expected, atol=1e-3)
+
+
+def test_a_u_net_takes_any_multiple_of_its_stride(keras):
+    L, x = keras.layers, keras.Input((None, None, 2), name="x")
+    restored = L.Conv2DTranspose(2, 2, 2, "same")(L.MaxPooling2D()(x))
+    sd = sdjax.import_keras(model := keras.Model(x, L.Concatenate()([x, restored])))
+    close(sd(IMAGES[:, :4]), model(IMAGES[:, :4]))
+    with pytest.raises(sdjax.ShapeError, match="axis_1_must_be_a_multiple_of_2"):
+        sd(IMAGES[:, :5])
+
+
+def test_time_distributed_over_any_length(keras):
+    L = keras.layers
+    layers = [L.Embedding(8, 4, mask_zero=True), L.TimeDistributed(L.Dense(2)), L.GlobalAveragePooling1D()]
+    model = keras.Sequential([keras.Input((None,), dtype="int32"), *layers])
+    close(sdjax.import_keras(model)(TOKENS), model(TOKENS))
+
+
+def test_inputs_go_by_their_keys_or_layers(keras):
+    a, b = keras.Input((2,)), keras.Input((2,), name="other")
+    difference, ones = keras.layers.Subtract()([a, b]), np.ones((1, 2), "float32")
+    close(sdjax.import_keras(keras.Model({"z": a, "y": b}, difference))(z=3 * ones, y=ones), 2)
+    model = keras.Model([a, b], difference)
+    assert set(sdjax.import_keras(model).inputs) == {layer.name for layer in model.layers[:2]}
+
+
+def test_one_frozen_weight_of_a_layer_stays_frozen(keras):
+    model = keras.Sequential([keras.Input((2,)), dense := keras.layers.Dense(2, name="y")])
+    dense.kernel.trainable = False
+    assert list(sdjax.import_keras(model).as_function()[1]) == ["y/bias"]
+
+
+def test_a_loss_that_only_training_adds(keras):
+    if keras.backend.backend() != "jax":
+        pytest.skip("a custom layer needs the JAX back end")
+
+    class Penalised(keras.Layer):
+        def call(self, x, training=False):
+            if training:
+                self.add_loss(keras.ops.sum(x))
+            return x
+
+    sd = sdjax.import_keras(keras.Sequential([keras.Input((2,), name="x"), Penalised()]))
+    for training, expected in ((True, 3), (False, 0)):
+        close(sd.output({"x": [[1, 2]]}, ["regularization_loss"], training=training)["regularization_loss"], expected)

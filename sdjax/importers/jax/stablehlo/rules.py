@@ -13,7 +13,7 @@ from sdjax.ir.graph import Value
 from sdjax.ir.types import MAX_RANK
 
 _SAME_NAME = (
-    "abs sign floor ceil sqrt rsqrt log tan tanh logistic is_finite not atan2 add and or xor clamp "
+    "abs sign floor ceil sqrt rsqrt cbrt log tan tanh logistic is_finite not atan2 add and or xor clamp "
     "shift_left shift_right_logical shift_right_arithmetic optimization_barrier"
 )
 ELEMENTWISE = {name: name for name in _SAME_NAME.split()}
@@ -90,11 +90,6 @@ def select(b: HloBuilder, which: Value, true: Value, false: Value) -> Value:
 @rule("round_nearest_even round_nearest_afz")
 def rounded(b: HloBuilder, x: Value) -> Value:
     return b("round", x, half_to_even=name_of(b.operation).endswith("even"))
-
-
-@rule("cbrt")
-def cbrt(b: HloBuilder, x: Value) -> Value:
-    return b("mul", b("sign", x), b("pow", b("abs", x), 1 / 3))
 
 
 @rule("get_dimension_size")
