@@ -28,7 +28,7 @@ from sdjax.formats.registry import (
 )
 from sdjax.formats.safetensors import is_required, is_saved, read_weights, write_weights
 from sdjax.importers.foreign import as_names
-from sdjax.ir.dtypes import HostArray
+from sdjax.ir.dtypes import HostArray, is_float
 from sdjax.ir.errors import ArgumentError, ModelFileError, UnknownNameError, did_you_mean, listing
 from sdjax.ir.graph import Graph, Value, VariableType
 from sdjax.ir.origin import ForeignNode
@@ -149,14 +149,21 @@ def as_flat_file(sd: SameDiff, path: Any, save_updater_state: bool = True) -> No
 def state_dict(sd: SameDiff) -> dict[str, HostArray]:
     """Copies of the weights as NumPy arrays, under the source's names and in its layouts, with adapters merged.
 
-    After `import_torch` these are exactly the entries of the module's own state dict. Otherwise they are the variables
-    and the named constants. An adapter of quantised weights cannot be merged, so its factors are entries too.
+    After `import_torch` these are exactly the entries of the module's own state dict, with float32 for bfloat16.
+    Otherwise they are the variables and the named constants. An adapter of quantised weights cannot be merged, so its
+    factors are entries too.
     """
     graph = sd._graph
     with sd._runtime.lock:
-        if (entries := recorded_state(graph)) is None:
-            entries = {value.name: value for value in _unmerged(graph) if is_required(value) or value.role == "weight"}
-        return _merged(graph, entries)
+        if (entries := recorded_state(graph)) is not None:
+            arrays = _merged(graph, entries)
+            return {name: x.astype(np.float32) if _is_foreign_float(x) else x for name, x in arrays.items()}
+        return _merged(graph, {v.name: v for v in _unmerged(graph) if is_required(v) or v.role == "weight"})
+
+
+def _is_foreign_float(array: HostArray) -> bool:
+    """Whether it is bfloat16 or a float8, which `torch.tensor` cannot read."""
+    return is_float(array.dtype) and not np.issubdtype(array.dtype, np.floating)
 
 
 def _unmerged(graph: Graph) -> list[Value]:
@@ -206,7 +213,9 @@ def load_weights(sd: SameDiff, path: Any, *, strict: bool = True) -> list[str]:
             constant, such as batch-norm statistics or a scale. Shapes and axes may be absent.
     """
     graph = sd._graph
-    arrays = {name_of(sd._graph, k): x for k, x in path.items()} if isinstance(path, Mapping) else read_weights(path)
+    arrays = (
+        {name_of(graph, k): _plain(x) for k, x in path.items()} if isinstance(path, Mapping) else read_weights(path)
+    )
     entries = recorded_state(graph)
     named = {name: (entries or {}).get(name) or graph.get(name) for name in arrays}
     found = {value: arrays[name] for name, value in named.items() if value and value.stored}
@@ -243,6 +252,14 @@ def load_weights(sd: SameDiff, path: Any, *, strict: bool = True) -> list[str]:
             if not (value.inline and to_host(array).tobytes() == to_host(graph.arrays[value]).tobytes()):
                 sd._runtime.weights.write(value, array)
     return [value.name for value in prepared]
+
+
+def _plain(x: Any) -> Any:
+    """NumPy cannot read a PyTorch tensor that has a gradient, is on a GPU, or is bfloat16."""
+    if not type(x).__module__.startswith("torch"):
+        return x
+    x = x.detach().cpu()
+    return (x.float() if x.is_floating_point() and x.element_size() < 4 else x).numpy()
 
 
 def _matching(sd: SameDiff, names: Names) -> list[Value]:

@@ -194,7 +194,7 @@ def through_float32(
 
 def has_half_statistics(node: Node) -> bool:
     """Whether it is a batch norm that may update running statistics of 16 bits."""
-    statistics = running_statistics(node) if node.attrs.get("decay") is not None else ()
+    statistics = running_statistics(node) if node.attrs.get("decay") is not None or node.attrs.get("store") else ()
     return any(value.type.dtype in (np.float16, BFLOAT16) for value in statistics)
 
 

@@ -66,7 +66,8 @@ def write(
 
 
 def _has_training_mode(node: Node) -> bool:
-    return node.op in ("dropout", "switched_dropout", "by_mode") or node.attrs.get("decay") is not None
+    switched = ("dropout", "switched_dropout", "by_mode", "training_batch_norm")
+    return node.op in switched or node.attrs.get("decay") is not None
 
 
 def _wrongly_trained(model: StoredModel, misleading: set[Node]) -> list[str]:

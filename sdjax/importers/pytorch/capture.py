@@ -1,7 +1,10 @@
 """Tracing a module in both of its modes with `torch.export`, and reading a program's state and outputs."""
 
+import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,10 +12,12 @@ import torch
 import torch.fx.experimental._config as shape_config
 from torch.utils import _pytree as pytree
 
+from sdjax.importers.pytorch import tracing
 from sdjax.ir.dtypes import SUPPORTED, HostArray
 from sdjax.ir.errors import ArgumentError, UnsupportedError
 
 _NO_REAL_BOUND = 2**15  # kernels put larger bounds on a batch, for their own indices
+_SIZES = (*range(1, 18), *(2**n + odd for n in range(5, 16) for odd in (0, 1)))  # at which a branch must go one way
 
 
 def trace(module: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> tuple[Any, Any]:
@@ -21,70 +26,146 @@ def trace(module: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shap
     if not args and not kwargs:
         raise ArgumentError("a module needs example inputs: import_torch(module, (example,)).")
     # Copies, since the tracer takes one tensor that is given twice for a single input.
-    args, kwargs = pytree.tree_map_only(
+    examples = pytree.tree_map_only(
         (torch.Tensor, np.ndarray),
         lambda x: torch.tensor(x) if isinstance(x, np.ndarray) else x.detach().clone(),
         (args, dict(kwargs or {})),
     )
-
-    def programs(shapes: Any) -> tuple[Any, Any]:
-        return _export(module, True, args, kwargs, shapes), _export(module, False, args, kwargs, shapes)
-
+    tracing.refuse_hooks(module)
     if dynamic_shapes is not None:
-        return programs(dynamic_shapes)
-    batches = torch.export.ShapesCollection()
-    for x in pytree.tree_leaves((args, kwargs)):
-        if isinstance(x, torch.Tensor) and x.ndim:
-            batches[x] = {0: torch.export.Dim.AUTO}
+        return _programs(module, examples, dynamic_shapes)
+    # Recurrent states have the batch second, and by default so do the inputs of recurrent layers and attention.
+    parts = module.modules()
+    is_second = any(isinstance(x, torch.nn.RNNBase) or getattr(x, "batch_first", None) is False for x in parts)
+    for count in (2, 1) if is_second else (1,):
+        found = _open_programs(module, examples, count)
+        for axis in range(count):
+            # Attention and recurrent layers fix a size of 1, and a batch norm may refuse it.
+            ones = [n for n, x in enumerate(_tensors(examples)) if x.shape[axis : axis + 1] == (1,)]
+            if ones and not _is_open(found, ones, axis):
+                doubled = pytree.tree_map_only(torch.Tensor, partial(_doubled, axis=axis), examples)
+                wider = _open_programs(module, doubled, count)
+                if wider and _is_open(wider, ones, axis) and not any(map(_squeezes_an_open_axis, wider)):
+                    examples, found = doubled, wider
+        if found:
+            return found
+    return _programs(module, examples, None)
+
+
+def _programs(module: Any, examples: Any, shapes: Any) -> tuple[Any, Any]:
+    return _export(module, True, *examples, shapes), _export(module, False, *examples, shapes)
+
+
+def _open_programs(module: Any, examples: Any, count: int) -> tuple[Any, Any] | None:
+    """With as many of the first `count` axes open as the module allows. None if they would not hold for all sizes."""
+    shapes = torch.export.ShapesCollection()
+    for x in _tensors(examples):
+        if x.ndim:
+            shapes[x] = dict.fromkeys(range(min(count, x.ndim)), torch.export.Dim.AUTO)
     try:
-        found = programs(batches)
+        found = _programs(module, examples, shapes)
     except UnsupportedError:
         raise
     except Exception:  # some modules trace only with numbers for sizes
-        return programs(None)
-    # A bound comes from Python code that branches on the size, so the trace would be wrong beyond it.
-    ranges = [
-        bounds
-        for program in found
-        for x in _inputs(program).values()
-        if x.ndim and isinstance(x.shape[0], torch.SymInt)
-        if (bounds := program.range_constraints.get(x.shape[0].node.expr)) is not None
-    ]
-    return programs(None) if any(each.lower > 2 or each.upper < _NO_REAL_BOUND for each in ranges) else found
+        return None
+    return None if any(map(_branches_on_a_size, found)) else found
+
+
+def _tensors(examples: Any) -> list[Any]:
+    return [x for x in pytree.tree_leaves(examples) if isinstance(x, torch.Tensor)]
+
+
+def _doubled(x: Any, axis: int) -> Any:
+    return torch.cat([x, x], axis) if x.shape[axis : axis + 1] == (1,) else x
+
+
+def _is_open(programs: tuple[Any, Any] | None, positions: list[int], axis: int) -> bool:
+    inputs = [list(_inputs(program).values()) for program in programs or ()]
+    return bool(inputs) and all(_is_symbolic(each[n].shape[axis]) for each in inputs for n in positions)
+
+
+def _is_symbolic(size: Any) -> bool:
+    return isinstance(size, torch.SymInt) and not size.node.expr.is_number
+
+
+def _squeezes_an_open_axis(program: Any) -> bool:
+    """Such a trace is wrong for a size of 1."""
+    for node in program.graph.nodes:
+        if str(node.target).startswith("aten.squeeze") and (shape := node.args[0].meta["val"].shape):
+            axes = pytree.tree_leaves(node.args[1:]) or range(len(shape))
+            if any(_is_symbolic(shape[axis]) for axis in axes):
+                return True
+    return False
+
+
+def _branches_on_a_size(program: Any) -> bool:
+    """Whether Python code took a branch that it would not take at some other size of an open axis."""
+    sizes = [size.node for x in _inputs(program).values() for size in x.shape if isinstance(size, torch.SymInt)]
+    ranges = [program.range_constraints[size.expr] for size in sizes if size.expr in program.range_constraints]
+    if any(each.lower > 2 or each.upper < _NO_REAL_BOUND for each in ranges):
+        return True
+    # PyTorch's own branches, mostly on a size of 1, choose between layouts and kernels.
+    internal = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__))
+    examples = {size.expr: size.hint for size in sizes if size.expr.is_Symbol}
+    for guard in sizes[0].shape_env.guards if sizes else ():
+        if not getattr(guard.sloc.framework_loc, "filename", internal[0]).startswith(internal):
+            condition = sizes[0].shape_env.replace(guard.expr)
+            cases = (examples | {symbol: n} for symbol in condition.free_symbols & examples.keys() for n in _SIZES)
+            if not all(each.free_symbols or each for each in map(condition.subs, cases)):
+                return True
+    return False
 
 
 def _export(module: Any, training: bool, args: Any, kwargs: Any, shapes: Any) -> Any:
-    custom: set[str] = set()
-    with (
-        _in_mode(module, training),
-        module.register_forward_hook(lambda _, __, results: custom.update(_custom_gradients(results))),
-        torch.enable_grad(),  # so that the module's own `no_grad` blocks are recorded
-        shape_config.patch(backed_size_oblivious=True),  # so that an example's batch of 1 is open too
-    ):
-        program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
-    if custom:
-        raise UnsupportedError(
-            f"the module has a backward pass of its own ({min(custom)}), which PyTorch does not export. Write it "
-            "with ordinary ops and detach(), or call requires_grad_(False) on the parameters before it."
-        )
+    def once() -> tuple[Any, dict[str, Any]]:
+        with (
+            tracing.watched(module) as assigned,
+            torch.enable_grad(),  # so that the module's own `no_grad` blocks are recorded
+            shape_config.patch(backed_size_oblivious=True),  # so that an example's batch of 1 is open too
+        ):
+            return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False), assigned
+
+    with _in_mode(module, training), ExitStack() as undo:
+        before = tracing.attributes_of(module)
+        program, assigned = once()
+        # An attribute that `forward` assigns is a cache, unless its old value goes into the next call.
+        carried = [name for name in program.graph_signature.lifted_tensor_constants if name in assigned]
+        numbers = {name: x for name, x in assigned.items() if type(x) in (int, float) and x != before.get(name, x)}
+        for name, x in numbers.items():
+            path, _, attribute = name.rpartition(".")
+            undo.callback(setattr, module.get_submodule(path), attribute, before[name])
+            setattr(module.get_submodule(path), attribute, x)
+        if numbers:
+            carried += [name for name, x in once()[1].items() if name in numbers and x != numbers[name]]
+    if carried:
+        raise UnsupportedError(f"the module changes {carried[0]!r} as it runs. Only a batch norm's updates are kept.")
     return program
 
 
 @contextmanager
 def _in_mode(module: Any, training: bool) -> Iterator[None]:
     modes = {each: each.training for each in module.modules()}
-    trainable = [(each, each.requires_grad) for each in module.parameters()]  # an override of `train` may set them
     held = list(_held_in_inference(module)) if training and module.training else []
+    # An override of `train` may set `requires_grad`, or merge an adapter into its weights.
+    trainable = [(each, each.requires_grad) for each in module.parameters()]
+    overriding = [each for each in modes if type(each).train is not torch.nn.Module.train]
+    weights = {x: x.detach().clone() for each in overriding for x in each.parameters()}
     try:
         module.train(training)
         for each in held:
             each.eval()
+        if not all(torch.allclose(x, old, 0, 0, equal_nan=True) for x, old in weights.items()):
+            raise UnsupportedError("the module's train() changes its weights. For loralib, set merge_weights=False.")
         yield
     finally:
+        for each in overriding:
+            each.train(modes[each])
         for each, mode in modes.items():
             each.training = mode
         for each, flag in trainable:
             each.requires_grad_(flag)
+        for x, old in weights.items():
+            x.data.copy_(old)
 
 
 def _held_in_inference(module: Any) -> Iterator[Any]:
@@ -97,18 +178,6 @@ def _held_in_inference(module: Any) -> Iterator[Any]:
             yield from _held_in_inference(child)
         elif not list(child.children()) or not any(each.requires_grad for each in child.parameters()):
             yield child
-
-
-def _custom_gradients(results: Any) -> Iterator[str]:
-    """The `autograd.Function`s and backward hooks that a gradient of the results passes through."""
-    pending: list[Any] = [getattr(x, "grad_fn", None) for x in pytree.tree_leaves(results)]
-    seen: set[Any] = {None}
-    while pending:
-        if (step := pending.pop()) not in seen:
-            seen.add(step)
-            pending += (each for each, _ in step.next_functions)
-            if isinstance(step, torch.autograd.function.BackwardCFunction):
-                yield type(step).__name__
 
 
 def _inputs(program: Any) -> dict[str, Any]:
@@ -159,9 +228,18 @@ def state_of(source: Any) -> State:
     for name, x in tensors.items():
         if not isinstance(x, torch.Tensor):
             continue
+        if torch.nn.parameter.is_lazy(x):
+            raise UnsupportedError(f"{name!r} belongs to a lazy layer. Call the module once before importing it.")
         if x.is_meta or x.is_quantized or x.is_complex() or x.layout != torch.strided:
             raise UnsupportedError(f"{name!r} is a meta, quantised, complex or sparse tensor, which is not imported.")
-        first = firsts.setdefault((x.data_ptr(), x.shape, x.stride(), x.dtype) if x.numel() else name, name)
+        first = firsts.setdefault(x.data_ptr() if x.numel() else name, name)
+        if len({(each.shape, each.stride(), each.dtype) for each in (x, tensors[first])}) > 1:
+            if x.requires_grad or tensors[first].requires_grad:
+                raise UnsupportedError(
+                    f"{name!r} and {first!r} are different views of one tensor, and would train apart. "
+                    "Keep one parameter, and take its view in forward."
+                )
+            first = name
         state.ties[name] = first
         if name == first:
             state.arrays[name] = _array(x)

@@ -18,6 +18,7 @@ from sdjax.ir.errors import UnsupportedError
 
 _aten = torch.ops.aten
 _FLAGS = ("train", "training", "use_input_stats")
+_CLIPS = (_aten.relu6.default, _aten.relu6_.default, _aten.hardtanh.default, _aten.hardtanh_.default)
 COUNTER = "num_batches_tracked"
 
 
@@ -32,9 +33,10 @@ def to_onnx(program: Any, state: Mapping[str, str], training: bool | None = None
         for module in program.graph_module.modules():
             if isinstance(module, torch.fx.GraphModule):
                 undo.callback(module.recompile)
-                for node in list(module.graph.nodes):
-                    if node.op == "call_function":
-                        _mark(node, training, undo)
+                calls = [node for node in module.graph.nodes if node.op == "call_function"]
+                detached = list(filter(_is_detach, calls))  # before any call is changed
+                for node in calls:
+                    _mark(node, training, node in detached, undo)
                 module.recompile()
         # The optimiser would fold batch norms and transposes into the weights, and merge equal weights.
         converted = torch.onnx.export(program, dynamo=True, optimize=False, verbose=False)
@@ -42,6 +44,8 @@ def to_onnx(program: Any, state: Mapping[str, str], training: bool | None = None
     changed = [*signature.buffers_to_mutate.values(), *getattr(signature, "parameters_to_mutate", {}).values()]
     if changed:
         raise UnsupportedError(f"the module changes {changed[0]!r} as it runs. Only a batch norm's updates are kept.")
+    if lost := [name for name in signature.parameters if name not in state]:
+        raise UnsupportedError(f"the parameter {lost[0]!r} is not in the state dict under that name.")
     initializers = converted.model.graph.initializers
     stored = [name for name in initializers if name in state]
     for name in stored:  # so that no weight is copied, and the model is not limited to 2 GiB
@@ -135,7 +139,7 @@ def _arguments(node: Any) -> dict[str, Any]:
     return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
 
 
-def _mark(node: Any, training: bool | None, undo: ExitStack) -> None:
+def _mark(node: Any, training: bool | None, is_detach: bool, undo: ExitStack) -> None:
     """Change one call in place, so that its name and the program's signature stay."""
 
     def call(target: Any, args: Any, kwargs: Any = None) -> None:
@@ -159,8 +163,14 @@ def _mark(node: Any, training: bool | None, undo: ExitStack) -> None:
         call(_batch_norm, (*operands, given["eps"], momentum, per_example))
     elif target is _aten.embedding.default and given["padding_idx"] >= 0:
         call(_padded_embedding, (given["weight"], given["indices"], given["padding_idx"]))
-    elif _is_detach(node):
+    elif target in _CLIPS and (given.get("min_val", 0), given.get("max_val", 6)) == (0, 6) and _is_float(node):
+        x = node.args[0]
+        is_shared = len(x.users) > 1 or len(_views_above(x)) > 1 or x.op == "placeholder"
+        call(_relu6, (x, _writes(node) and is_shared))
+    elif is_detach:
         call(_stop_gradient, node.args)
+    elif target in (_aten.rnn_tanh.input, _aten.rnn_relu.input) and given["dropout"] and given["train"]:
+        call(lambda *operands: _stacked_rnn(target, *operands), given.values())
     elif target is _aten.add_.Tensor and _is_count(node):
         call(_aten.add.Tensor, node.args, dict(node.kwargs))  # the imported batch norm counts for itself
     elif target is operator.getitem and _is_no_grad(node.args[0]) and _is_float(node):
@@ -175,6 +185,8 @@ def _refuse_what_would_train_differently(op: str, given: dict[str, Any]) -> None
         raise UnsupportedError(f"the program has {op}. Pass the module, or the program before run_decompositions().")
     if given.get("scale_grad_by_freq") or ("embedding_bag" in op and given.get("padding_idx") not in (None, -1)):
         raise UnsupportedError("scale_grad_by_freq, and the padding_idx of an EmbeddingBag, are not imported.")
+    if op == "aten.lstm.input" and len({x.meta["val"].shape[-1] for x in given["hx"]}) > 1:
+        raise UnsupportedError("an LSTM's proj_size is not imported.")
 
 
 def _is_float(node: Any) -> bool:
@@ -186,9 +198,41 @@ def _is_detach(node: Any) -> bool:
         return _is_float(node) and node.args[0].target is not _aten.lift_fresh_copy.default
     if node.target is not _aten.detach.default:
         return False
-    # One that is then written to must stay a view of its source.
-    writers = (each for each in node.users if getattr(getattr(each.target, "_schema", None), "is_mutable", False))
-    return _is_float(node) and not any(each.args[0] is node for each in writers)
+    # Its marker makes a copy, which differs from a view if one side is written to and the other is then read.
+    source = _views_above(node)[-1]
+    written: set[bool] = set()  # whether through this view, or through another
+    later = node.next
+    while later.op != "root":
+        for operand in later.all_input_nodes:
+            if (chain := _views_above(operand))[-1] is not source:
+                continue
+            if written - {node in chain} and source.op == "placeholder":
+                return False  # as a view, it is refused with the name of what changes
+            if written - {node in chain}:
+                raise UnsupportedError(
+                    "the module changes a tensor in place while it shares memory with its detach() or .data. "
+                    "Use clone(), or write x + (new - x).detach()."
+                )
+            if _writes(later) and later.args[0] is operand:
+                written.add(node in chain)
+        later = later.next
+    return _is_float(node) and not (source.op == "placeholder" and True in written)
+
+
+def _writes(node: Any) -> bool:
+    schema = getattr(node.target, "_schema", None)
+    return bool(schema and schema.is_mutable) and torch.Tag.inplace_view not in node.target.tags
+
+
+def _views_above(node: Any) -> list[Any]:
+    """A tensor, the one that it is a view of, and so on."""
+    chain = [node]
+    while True:
+        call = node.args[0] if node.target is operator.getitem else node
+        results = getattr(getattr(call.target, "_schema", None), "returns", ())
+        if not results or results[0].alias_info is None or _arguments(call).get("copy"):
+            return chain
+        chain.append(node := call.args[0])
 
 
 def _is_count(node: Any) -> bool:
@@ -212,6 +256,11 @@ def _stop_gradient(x: Any) -> Any:
     return _marker("StopGradient", x)
 
 
+def _relu6(x: Any, in_place: bool) -> Any:
+    """ONNX's Clip passes a gradient at 0, which is just where a dead channel lies."""
+    return x.copy_(_marker("Relu6", x)) if in_place else _marker("Relu6", x)
+
+
 def _batch_norm(
     x: Any, mean: Any, variance: Any, gain: Any, bias: Any, epsilon: float, momentum: float | None, per_example: bool
 ) -> Any:
@@ -224,3 +273,15 @@ def _batch_norm(
 def _padded_embedding(table: Any, indices: Any, padding: int) -> Any:
     rows = _aten.embedding.default(table, indices)
     return torch.where((indices == padding).unsqueeze(-1), _stop_gradient(rows), rows)
+
+
+def _stacked_rnn(
+    op: Any, x: Any, states: Any, weights: Any, biased: bool, depth: int, rate: float, _: bool, *layout: bool
+) -> Any:
+    """A layer at a time, since PyTorch's decomposition loses the dropout between them."""
+    size, finals = len(weights) // depth, []
+    for layer, state in enumerate(states.chunk(depth)):
+        x = _aten.dropout.default(x, rate, True) if layer else x
+        x, final = op(x, state, weights[layer * size : (layer + 1) * size], biased, 1, 0.0, True, *layout)
+        finals.append(final)
+    return x, torch.cat(finals)

@@ -21,6 +21,7 @@ from sdjax.importers.pytorch.conversion import (
     to_onnx,
 )
 from sdjax.importers.pytorch.merging import DOMAIN, merge
+from sdjax.importers.pytorch.tracing import CUMULATIVE
 from sdjax.ir.dtypes import HostArray, is_float
 from sdjax.ir.errors import ArgumentError, SdjaxError, UnsupportedError, listing
 from sdjax.ir.graph import Value, VariableType
@@ -111,6 +112,7 @@ class _Layers:
             f"{DOMAIN}.BatchNorm": self._batch_norm,
             f"{DOMAIN}.Dropout": _dropout,
             f"{DOMAIN}.StopGradient": lambda builder, node: _add(builder, node, "stop_gradient", *node.inputs),
+            f"{DOMAIN}.Relu6": lambda builder, node: _add(builder, node, "relu6", *node.inputs),
             f"{DOMAIN}.ByMode": lambda builder, node: _add(builder, node, "by_mode", *node.inputs, by_default=False),
         }
 
@@ -132,7 +134,8 @@ class _Layers:
         counter = self._ties.get(mean.origin.name.removesuffix("running_mean") + COUNTER)
         per_example = bool(node.attributes["per_example"])  # an instance norm, which counts no batches
         count = self.tensor(builder, counter) if counter and not per_example else None
-        options = {"epsilon": epsilon, "decay": 1 - float(node.attributes["momentum"])}
+        momentum = float(node.attributes["momentum"])
+        options: dict[str, Any] = {"epsilon": epsilon, "decay": None if momentum == CUMULATIVE else 1 - momentum}
         options |= {"store": True, "unbiased": True, "by_default": False, "per_example": per_example}
         return _add(builder, node, "training_batch_norm", x, gain, bias, mean, variance, count, **options)[:1]
 

@@ -237,7 +237,7 @@ def training_batch_norm(
     count: State | None = None,
     *,
     epsilon: float = 1e-5,
-    decay: float = 0.9,
+    decay: float | None = 0.9,
     store: bool = False,
     always: bool = False,
     by_default: bool = True,
@@ -251,8 +251,8 @@ def training_batch_norm(
     unless `always`, and so it does with `training=None` unless `by_default`.
 
     The rest is PyTorch's. With `unbiased`, the running variance takes the batch's divided by n - 1. `count` counts
-    the updates. With `per_example`, it is an instance norm: each example is normalised by its own statistics, and
-    their means are the batch's.
+    the updates, which `decay=None` averages. With `per_example`, it is an instance norm: each example is normalised
+    by its own statistics, and their means are the batch's.
     """
     if not (always or context.is_training(default=by_default)):
         return batch_norm(x, mean, variance, gain, bias, epsilon, None), mean, variance, mean, variance
@@ -266,8 +266,14 @@ def training_batch_norm(
     found = [each.reshape(mean.shape) for each in found]
     size = math.prod(x.shape[axis] for axis in axes)
     batch = (found[0], found[1] * (size / max(size - 1, 1))) if unbiased else found
+    if decay is not None:
+        kept: float | Array = decay
+    elif count is not None:
+        kept = 1 - 1 / (count + 1).astype(wide.dtype)
+    else:
+        raise Problem(ArgumentError, "needs a count to average over, with decay=None")
     running = [
-        decay * old.astype(new.dtype) + (1 - decay) * new for old, new in zip((mean, variance), batch, strict=True)
+        kept * old.astype(new.dtype) + (1 - kept) * new for old, new in zip((mean, variance), batch, strict=True)
     ]
     if store and context.is_training() and x.size:
         context.assign("mean", running[0])

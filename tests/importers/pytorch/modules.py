@@ -97,10 +97,20 @@ class Reversal(torch.autograd.Function):
 
 
 class Calling(nn.Module):
-    def __init__(self, function):
+    def __init__(self, function, **parts):
         super().__init__()
         self.layer, self.function = nn.Linear(4, 4), function
+        for name, part in parts.items():
+            setattr(self, name, part)
         self.register_buffer("seen", torch.zeros(4))
 
     def forward(self, x):
         return self.function(self, self.layer(x))
+
+
+class Merging(nn.Linear):
+    """As loralib's layers, it adds to its weights for eval mode."""
+
+    def train(self, mode=True):
+        self.weight.data += self.training - mode
+        return super().train(mode)

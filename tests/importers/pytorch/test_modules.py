@@ -2,8 +2,10 @@
 
 import contextlib
 import copy
+import dataclasses
 import io
 import os
+import random
 import subprocess
 from pathlib import Path
 
@@ -195,8 +197,11 @@ def test_adapters_are_merged_and_names_survive_edits(torch, tmp_path):
     np.testing.assert_allclose(sd.output(feeds)["output"], module(x).detach(), atol=1e-5)
 
 
-def test_a_batch_that_the_code_branches_on_stays_fixed(torch, modules):
-    sd = sdjax.import_torch(modules.Calling(lambda _, x: x * 2 if x.shape[0] > 4 else x), (torch.randn(3, 4),))
+@pytest.mark.parametrize(
+    "doubles", [lambda n: n > 4, lambda n: n % 2 == 0, lambda n: n == 1], ids=["many", "even", "one"]
+)
+def test_a_batch_that_the_code_branches_on_stays_fixed(torch, modules, doubles):
+    sd = sdjax.import_torch(modules.Calling(lambda _, x: x * 2 if doubles(x.shape[0]) else x), (torch.randn(3, 4),))
     assert sd["x"].shape == (3, 4)
 
 
@@ -220,3 +225,105 @@ def test_what_would_train_differently_is_refused(torch, modules, tmp_path):
         with pytest.raises(sdjax.UnsupportedError, match=words):
             sdjax.load(tmp_path / name)
     assert list(sdjax.import_torch(torch.export.load(tmp_path / "m.pt2")).state_dict()) == ["weight", "bias"]
+
+
+def test_every_way_to_stop_a_gradient_and_a_cumulative_batch_norm(torch, modules):
+    def forward(module, h):
+        with torch.inference_mode():
+            inferred = h.sin()
+        with torch.autocast("cpu", enabled=False), torch.no_grad():
+            projected = module.layer(h)
+        with torch.no_grad():
+            taught = module.teacher(h)
+        edited = h.cos().detach()
+        edited[:, 0] = 0
+        edited /= 2
+        if module.training and torch.rand([]) < 0.0:
+            h = h * 3
+        module.width, module.last = h.shape[1], h  # caches
+        corners = module.clip(module.corners + 0 * h)
+        stopped = inferred.clone() + projected + taught + edited + h.data + torch.tensor(h)
+        return module.norm(h) + stopped * h + corners
+
+    nn = torch.nn
+    parts = {"norm": nn.BatchNorm1d(4, momentum=None), "teacher": nn.BatchNorm1d(4), "clip": nn.ReLU6(True)}
+    module = modules.Calling(forward, corners=nn.Parameter(torch.tensor([0.0, 6, 1, -1])), width=0, last=None, **parts)
+    sd = sdjax.import_torch(module, torch.randn(1, 4))
+    assert (module.norm.momentum, module.width, module.last) == (None, 0, None)
+    assert_trains_alike(torch, sd, module, {"x": torch.randn(6, 4)})
+
+
+def test_masked_attention_from_an_example_of_one_row(torch, modules):
+    def forward(module, h):
+        padding = (torch.arange(3) > 1).expand(h.shape[0], 3)
+        return module.encoder(h, mask=torch.ones(3, 3, dtype=torch.bool).triu(1), src_key_padding_mask=padding)
+
+    layer = torch.nn.TransformerEncoderLayer(4, 2, 4, 0.0, batch_first=True)
+    module = modules.Calling(forward, encoder=torch.nn.TransformerEncoder(layer, 1))
+    sd = sdjax.import_torch(module, torch.randn(1, 3, 4))
+    assert_trains_alike(torch, sd, module, {"x": torch.randn(5, 3, 4)})
+
+
+def test_a_time_first_lstm_takes_other_lengths_and_batches(torch, modules):
+    def forward(module, h):
+        steps = module.lstm(h)[0]
+        return steps.sum(0) / steps.shape[0]
+
+    module = modules.Calling(forward, lstm=torch.nn.LSTM(4, 2))
+    sd = sdjax.import_torch(module, torch.randn(3, 2, 4))
+    assert_trains_alike(torch, sd, module, {"x": torch.randn(5, 3, 4)})
+
+
+def test_a_plain_rnn_drops_between_its_layers(torch, modules):
+    rnn, x = torch.nn.RNN(4, 2, 2, batch_first=True, dropout=0.5, bidirectional=True), torch.randn(8, 2, 4)
+    module = modules.Calling(lambda module, h: module.rnn(h)[1], rnn=rnn)
+    sd, expected = sdjax.import_torch(module, x), module.eval()(x).detach()
+    np.testing.assert_allclose(sd(x.numpy()), expected, atol=1e-5)
+    trained = sd.output({"x": x.numpy()}, training=True)["output"]
+    np.testing.assert_allclose(trained[:2], expected[:2], atol=1e-5)
+    assert not np.allclose(trained[2:], expected[2:], atol=1e-2)
+
+
+def test_a_dataclass_result_and_bfloat16_weights(torch, modules):
+    result = dataclasses.make_dataclass("Result", ["scores", "absent"])
+    module, other = (modules.Calling(lambda _, h: result(h.relu(), None)).bfloat16() for _ in range(2))
+    sd = sdjax.import_torch(module, torch.randn(2, 4).bfloat16())
+    assert sd.outputs == ["scores"]
+    sd.load_weights(other.state_dict(keep_vars=True))
+    module.load_state_dict({name: torch.tensor(array) for name, array in sd.state_dict().items()})
+    assert torch.equal(module.layer.weight, other.layer.weight)
+
+
+def test_what_a_trace_would_drop_is_refused(torch, modules):
+    def averaging(module, h):
+        module.mean = module.mean * 0.9 + h.detach().mean(0)
+        return h - module.mean
+
+    def annealing(module, h):
+        module.heat *= 0.99
+        return h / module.heat
+
+    def calling(function):
+        return modules.Calling(function, mean=torch.zeros(4), heat=1.0)
+
+    merging, hooked, tied = modules.Merging(4, 4), torch.nn.Linear(4, 4), modules.Quirks()
+    hooked.weight.register_hook(torch.triu)
+    tied.last.weight = torch.nn.Parameter(tied.first.weight.T)
+    weights = merging.weight.detach().clone()
+    for module, words in [
+        (calling(averaging), "changes 'mean'"),
+        (annealed := calling(annealing), "changes 'heat'"),
+        (calling(lambda module, h: h + module.seen.data.add_(1)), "changes 'seen'"),
+        (calling(lambda _, h: setattr(h, "data", h.sign()) or h), "assigns to a tensor's .data"),
+        (calling(lambda _, h: (h.data.clamp_(-1, 1), h * 2)[1]), "shares memory"),
+        (calling(lambda _, h: torch.no_grad()(h.clamp_)(-1, 1) * 2), "under no_grad"),
+        (calling(lambda _, h: h * random.random()), "random generator"),
+        (calling(lambda _, h: (h.register_hook(torch.neg), h)[1]), "a tensor's hook"),
+        (hooked, "a hook on 'weight'"),
+        (merging, "changes its weights"),
+        (tied, "different views"),
+        (torch.nn.LazyLinear(2), "lazy layer"),
+    ]:
+        with pytest.raises(sdjax.UnsupportedError, match=words):
+            sdjax.import_torch(module, torch.randn(3, 4))
+    assert annealed.heat == 1.0 and merging.training and torch.equal(merging.weight, weights)

@@ -157,7 +157,7 @@ def training_batch_norm(
     variance: Wire,
     count: Wire | None,
     epsilon: float,
-    decay: float,
+    decay: float | None,
     store: bool,
     by_default: bool,
     unbiased: bool,
