@@ -68,6 +68,19 @@ def transposed_by_reshape(sd, x, n):
     return sd.reshape(sd.cumsum(sd.reshape(x, (4, 1, 6)), 0), (1, 4, 6))
 
 
+def batch_restored_late(sd, x, n):
+    return sd.expand_dims(sd.nn.softmax(sd.reshape(x, (4, 6))), 0)
+
+
+def among_other_units(sd, x, n):
+    return sd.reshape(sd.reshape(x, (24,)), (1, 1, 24))
+
+
+def fused_lstm(sd, x, n):
+    weights = {"weights": normal(6, 8), "r_weights": normal(2, 8)}
+    return sd.permute(sd.rnn.lstm_layer(sd.permute(x, (1, 0, 2)), **weights)[0], (1, 0, 2))
+
+
 def without_a_rule(sd, x, n):
     return sd.math.trace(x[:, :, :4])
 
@@ -98,8 +111,17 @@ def assert_row_by_row(data, feeds, axes=None, rows=None):
     return opened
 
 
-EITHER = [heads, token, windows, recurrence, own_rows, shape_arithmetic]
-CASES = [(build, 1) for build in (*EITHER, squeezed, transposed_by_reshape, without_a_rule, own_filters, branching)]
+EITHER = [heads, token, windows, recurrence, own_rows, shape_arithmetic, fused_lstm]
+ONLY_ONE = [
+    squeezed,
+    transposed_by_reshape,
+    batch_restored_late,
+    among_other_units,
+    without_a_rule,
+    own_filters,
+    branching,
+]
+CASES = [(build, 1) for build in (*EITHER, *ONLY_ONE)]
 CASES += [pytest.param(build, 2, marks=pytest.mark.sample(2)) for build in EITHER]
 
 

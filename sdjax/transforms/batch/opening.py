@@ -91,6 +91,7 @@ class _Rebatcher(Rows):
             raise ShapeError(f"the axes that shapes opens together must have one size above 0, but have {sizes}.")
         self.axes, self.label, self.first = axes, f"axis {axis} of {first.name!r}", Tensor(first, Layout(axis))
         super().__init__(graph, batch, self.first)
+        self.outputs = set(graph.outputs or graph.unconsumed())
         self._is_mapping = False  # within the scan over rows, where each step draws for itself
 
     def rebuilt(self) -> Graph:
@@ -136,6 +137,8 @@ class _Rebatcher(Rows):
             results = self._row_by_row(node, inputs)
         fresh = set(self.new.values[start:])
         for old, (value, layout) in zip(node.outputs, results, strict=True):
+            if layout and old in self.outputs and self._hides_rows(old, layout):
+                value, layout = self._stacked(Tensor(value, layout), shape_of(self.old, old)), STACKED
             if layout == STACKED and (type_of(self.old, old).shape or ())[:1] == (1,):
                 value, layout = self._call("squeeze", value, 1), Layout(0, certain=False)
             elif value not in fresh:
@@ -144,6 +147,13 @@ class _Rebatcher(Rows):
             value.role, value.type = old.role, old.type._replace(shape=None) if layout else old.type
             self.new.rename(value, old.name)
             self.tensors[old] = Tensor(value, layout)
+
+    def _hides_rows(self, old: Value, layout: Layout) -> bool:
+        """For a batch of 1, whether a caller would look for the rows of an output elsewhere than they are."""
+        found = type_of(self.old, old)
+        if self.batch > 1 or not found.shape or found.is_list or (layout.axis, layout.outer) == (0, 1):
+            return False
+        return not layout.is_plain or (found.shape[0] == 1 and not layout.certain)
 
     def _results(self, node: Node, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if node.regions:

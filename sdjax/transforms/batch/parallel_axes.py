@@ -284,6 +284,15 @@ def _recurrent(call: Call) -> list[Parallel]:
     return [Parallel(call.at(x=axis, lengths=0, initial_h=axis, initial_c=axis), [2 * axis, axis])]
 
 
+@_rule("lstm_layer")
+def _lstm_layer(call: Call) -> list[Parallel]:
+    attrs = call.node.attrs
+    if attrs["direction_mode"] != "fwd":
+        raise Unknown
+    axis = attrs["data_format"].index("n")
+    return [Parallel(call.at(x=axis, c_last=0, y_last=0, max_ts_length=0), [axis * attrs["ret_full_sequence"], 0])]
+
+
 @_rule("reverse_sequence")
 def _reverse_sequence(call: Call) -> Iterator[Parallel]:
     (axis,) = call.axes("batch_axis")
