@@ -137,6 +137,18 @@ def sparse() -> bytes:
     return encoded(([x], [operator("DENSIFY", [packed], [w]), layer], [y]))
 
 
+def blockwise() -> bytes:
+    """x @ w.T, where each row of w has 32 codes of 1 and 32 of -2 in 4 bits, and the scales are [[1, 2], [3, 4]]."""
+    x, y, scales = tensor("x", shape=(1, 64)), tensor("y", shape=(1, 2)), constant("scales", [[1, 2], [3, 4]], "f2")
+    details = {"scales": 3, "zero_points": -1, "block_size": 32}
+    quantization = {"details_type": "BlockwiseQuantization", "details": details}
+    w = tensor("w", shape=(2, 64), type="INT4", data=(b"\x11" * 16 + b"\xee" * 16) * 2, quantization=quantization)
+    layer = operator("FULLY_CONNECTED", [x, w, None], [y], "FullyConnected") | {"intermediates": [scales]}
+    made = model(([x], [layer], [y]))
+    made["subgraphs"][0]["operators"][0]["intermediates"] = []  # they only brought the scales into the file
+    return SCHEMA.encode(made)
+
+
 def convolutional() -> bytes:
     x, c, d, p = (tensor(name, shape=(None, 2, 2, 2)) for name in "xcdp")
     flat, a, b = (tensor(name, shape=(None, n)) for name, n in (("flat", 8), ("a", 4), ("b", 4)))

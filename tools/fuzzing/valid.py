@@ -106,7 +106,7 @@ def saved_models() -> list[dict[str, bytes]]:
 
 
 def tflite() -> list[bytes]:
-    return [tflite_models.quantised(), tflite_models.looping(), tflite_models.sparse(), tflite_models.convolutional()]
+    return [getattr(tflite_models, name)() for name in ("quantised", "looping", "sparse", "convolutional", "blockwise")]
 
 
 def xla_modules() -> list[bytes]:

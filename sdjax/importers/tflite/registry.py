@@ -29,13 +29,16 @@ class LiteRule(Rule):
     layer: tuple[int, int, int] | None = None  # the positions of the input, the weights and the bias
     sums: bool = False  # it adds up its first input, which is exact on codes, so their scale is applied afterwards
     state: tuple[int, ...] = ()  # the positions of the variable tensors that hold a recurrent layer's state
+    read_options: Callable[[bytes], dict[str, Any]] | None = None  # of a custom op, unless they are a FlexBuffer's map
 
 
 @dataclass
 class LiteBuilder(NodeBuilder):
     shapes: Sequence[Shape | None]  # of the inputs, as declared
+    result_shapes: Sequence[Shape | None]
     dtypes: Sequence[DType]  # of the results that the rule must give
     inline: Callable[[int, Sequence[Value], str], list[Value]]  # a subgraph, its arguments, the limit on its depth
+    combiner: Callable[[int], str | None]  # see `Scope.combiner`
     rounding: Sequence[Quantization] = ()  # of an integer LSTM: its states, its hidden tensor and its result
 
     def typed(self, x: Value, position: int = 0) -> Value:

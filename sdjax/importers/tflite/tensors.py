@@ -1,32 +1,41 @@
 """A tensor of the file: its type, its quantisation and its data."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from sdjax.formats.flatbuffer import Record
 from sdjax.formats.limits import Budget
-from sdjax.ir.dtypes import FLOAT32, INT8, DType, HostArray, as_dtype, is_float
+from sdjax.ir.dtypes import FLOAT32, INT8, UINT8, DType, HostArray, as_dtype, is_float
 from sdjax.ir.errors import UnsupportedError
 from sdjax.ir.types import MAX_RANK, Shape
 
 _PLAIN = "BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64 BFLOAT16 FLOAT16 FLOAT32 FLOAT64 COMPLEX64 COMPLEX128"
-_DTYPES = {name: as_dtype(name.lower()) for name in _PLAIN.split()} | {"INT4": INT8}
+_DTYPES = {name: as_dtype(name.lower()) for name in _PLAIN.split()} | {"INT4": INT8, "INT2": INT8, "UINT4": UINT8}
+PACKED_BITS = {"INT4": 4, "INT2": 2, "UINT4": 4}  # the first code of a byte is in its lowest bits
 
 
 class Quantization(NamedTuple):
-    """A code q stands for (q - zero_point) * scale. Each is a scalar, or has an entry for each slice along `axis`."""
+    """A code q stands for (q - zero_point) * scale. Each is a scalar, or has an entry for each slice along `axis`.
+
+    With a `block_size`, they have the tensor's rank, and an entry for each block of that many codes along `axis`.
+    """
 
     scale: HostArray
     zero_point: HostArray
     axis: int
+    block_size: int = 0
 
     def dequantize(self, codes: HostArray) -> HostArray:
         shape = [-1 if axis == self.axis else 1 for axis in range(codes.ndim)]
-        steps = codes.astype(FLOAT32) - self.zero_point.astype(FLOAT32).reshape(shape)
+        scale, zero_point = (
+            each.repeat(self.block_size, self.axis) if self.block_size else each.reshape(shape)
+            for each in (self.scale, self.zero_point.astype(FLOAT32))
+        )
         with np.errstate(over="ignore"):
-            return np.asarray(steps * self.scale.reshape(shape))
+            return np.asarray((codes.astype(FLOAT32) - zero_point) * scale)
 
     def bounds(self) -> tuple[float, float]:
         """The least and the greatest number that a code stands for, with one scale for the tensor."""
@@ -55,12 +64,15 @@ def shape_of(tensor: Record) -> Shape | None:
     return tuple(None if size < 0 else size for size in sizes) if sizes or tensor["has_rank"] else None
 
 
-def quantization_of(tensor: Record) -> Quantization | None:
+def quantization_of(tensor: Record, reader: "TensorReader", tensors: Sequence[Record]) -> Quantization | None:
+    """`tensors` are those of its subgraph, where the scales of blocks are."""
     given, dtype = tensor["quantization"], dtype_of(tensor)
     if given is None or dtype.kind not in "iu":  # converters leave ranges on float tensors too
         return None
-    if given["details_type"]:
-        raise UnsupportedError("with blockwise, multi-axis or custom quantisation")
+    if given["details_type"] == "BlockwiseQuantization":
+        return _by_block(tensor, reader.array(item(tensors, given["details"]["scales"], "tensor")))
+    if given["details_type"] != "NONE":
+        raise UnsupportedError("with multi-axis or custom quantisation")
     if not any(given["scale"]):
         return None
     scale, zero_point = np.array(given["scale"], FLOAT32), np.array(given["zero_point"] or [0], dtype)
@@ -72,6 +84,17 @@ def quantization_of(tensor: Record) -> Quantization | None:
     if item(tensor["shape"], axis, "axis") != len(scale):
         raise ValueError(f"the tensor {tensor['name']!r} has {len(scale)} scales, which do not fit its shape")
     return Quantization(scale, np.broadcast_to(zero_point, scale.shape).copy(), axis)
+
+
+def _by_block(tensor: Record, scales: HostArray) -> Quantization:
+    details, shape = tensor["quantization"]["details"], tensor["shape"]
+    if len(shape) != 2 or details["zero_points"] >= 0 or details["block_shape"] or dtype_of(tensor) != INT8:
+        raise UnsupportedError("with blocks that have zero points, or do not lie along the rows of a matrix")
+    size, scales = details["block_size"], scales.astype(FLOAT32)
+    if size < 1 or shape[1] % size or scales.size * size != math.prod(shape) or not np.isfinite(scales).all():
+        raise ValueError(f"the tensor {tensor['name']!r} has impossible blocks or scales")
+    scales = scales.reshape(shape[0], shape[1] // size)
+    return Quantization(scales, np.zeros(scales.shape, INT8), 1, size)
 
 
 def is_filled(array: HostArray) -> bool:
@@ -88,20 +111,20 @@ class TensorReader:
         return bool(tensor["external_buffer"] or tensor["sparsity"] or 0 in tensor["shape"] or len(self._bytes(tensor)))
 
     def array(self, tensor: Record) -> HostArray:
-        """A copy of a constant's data. Sparse data is made dense, and 4-bit codes become int8."""
+        """A copy of a constant's data. Sparse data is made dense, and packed codes get a byte each."""
         if tensor["external_buffer"]:
             raise UnsupportedError("with weights in another file")
         dtype, shape, data = dtype_of(tensor), tensor["shape"], self._bytes(tensor)
         if len(shape) > MAX_RANK or any(size < 0 for size in shape):
             raise ValueError(f"the tensor {tensor['name']!r} has an impossible shape")
-        count, packed = math.prod(shape), tensor["type"] == "INT4"
-        if not tensor["sparsity"] and len(data) != (-(-count // 2) if packed else count * dtype.itemsize):
+        count, bits = math.prod(shape), PACKED_BITS.get(tensor["type"])
+        if not tensor["sparsity"] and len(data) != (-(-count * bits // 8) if bits else count * dtype.itemsize):
             raise ValueError(f"the tensor {tensor['name']!r} of shape {tuple(shape)} has {len(data)} bytes")
         self.budget.allocate(count * dtype.itemsize)
         flat: HostArray
-        if packed:
-            signed = data.view(INT8)
-            flat = np.stack([(signed << 4) >> 4, signed >> 4], -1).ravel()[:count]
+        if bits:
+            codes = [(data.view(dtype) << shift) >> (8 - bits) for shift in range(8 - bits, -1, -bits)]
+            flat = np.stack(codes, -1).ravel()[:count]
         else:
             flat = data != 0 if dtype.kind == "b" else np.frombuffer(data.tobytes(), dtype).copy()
         return self._dense(flat, shape, tensor["sparsity"]) if tensor["sparsity"] else flat.reshape(shape)

@@ -13,9 +13,11 @@ from flatbuffers import flexbuffers
 from sdjax.formats.flatbuffer import Record, load_schema
 from sdjax.formats.limits import Budget
 from sdjax.formats.refusals import MALFORMED, reason, refuse_attributes
+from sdjax.importers.dataflow.values import as_list
 from sdjax.importers.tflite import rules as _rules  # noqa: F401  (importing them registers them)
 from sdjax.importers.tflite.registry import RULES, LiteBuilder, LiteRule, Reads
 from sdjax.importers.tflite.tensors import (
+    PACKED_BITS,
     Quantization,
     TensorReader,
     dtype_of,
@@ -39,6 +41,15 @@ ABSENT = -1  # the index of an optional input that is left out
 # The ops that lie between a model's last layer and its outputs.
 _ENDINGS = frozenset(("SOFTMAX", "LOG_SOFTMAX", "LOGISTIC", "TANH", "RESHAPE", "SQUEEZE", "QUANTIZE", "DEQUANTIZE"))
 STATEFUL = frozenset(("CALL_ONCE", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE"))  # which have no rules
+# The kernels that compute floats from 8-bit weights. Files of 2018 label those as uint8, though they are signed.
+_HYBRID = (
+    "FULLY_CONNECTED",
+    "CONV_2D",
+    "EMBEDDING_LOOKUP",
+    "UNIDIRECTIONAL_SEQUENCE_LSTM",
+    "UNIDIRECTIONAL_SEQUENCE_RNN",
+)
+_HANDLES = ("RESOURCE", "VARIANT")  # a variable and a tensor list, which branches and loops pass on
 _MOST_CUSTOM_OPTIONS = 64
 
 
@@ -75,12 +86,8 @@ class Scope:
     """One use of a subgraph. A quantised tensor is held as its codes, or as floats if the model is dequantised."""
 
     def __init__(self, translator: Translator, index: int, outer: "Scope | None" = None, limit: str = "") -> None:
-        self.translator, self.builder, self.budget, self.index = (
-            translator,
-            translator.builder,
-            translator.budget,
-            index,
-        )
+        self.translator, self.index = translator, index
+        self.builder, self.budget = translator.builder, translator.budget
         self.subgraph = item(translator.model["subgraphs"], index, "subgraph")
         self.path: tuple[int, ...] = (*(outer.path if outer else ()), index)
         if index in self.path[:-1]:
@@ -90,6 +97,7 @@ class Scope:
             self.budget.require(name, depth)
         self.budget.add_nodes(len(self.subgraph["operators"]) + 1)
         self.values: dict[int, Value] = {}
+        self.quantizations: dict[int, Quantization | None] = {}
         self.converted: dict[int, Value] = {}  # the other form of a quantised tensor
         self.folded: dict[int, int] = {}  # the results of DEQUANTIZE and DENSIFY that are read at once, and their data
         self.handles: dict[int, str] = {}  # the variables' keys
@@ -118,6 +126,7 @@ class Scope:
     def add_input(self, index: int) -> None:
         origin = ForeignNode("TFLite", "input", self.name(index))
         with self._collecting(origin, [index]):
+            dtype_of(self.tensor(index))  # which refuses handles
             declared = TensorType(self._dtype(index, "either"), shape_of(self.tensor(index)))
             self.values[index] = self.translator.placeholder(origin.name, origin, declared)
 
@@ -150,6 +159,19 @@ class Scope:
             raise ValueError(f"its subgraph takes {len(inputs)} inputs, but gets {len(arguments)}")
         inner.values = dict(zip(inputs, arguments, strict=True))
         return inner.results(inner.needed(outputs, effects=True)[0], outputs)
+
+    def combiner(self, index: int) -> str | None:
+        """The one op that a subgraph applies to its two inputs, or None if it just gives the second."""
+        subgraph = item(self.translator.model["subgraphs"], index, "subgraph")
+        inputs, operators, outputs = subgraph["inputs"], subgraph["operators"], subgraph["outputs"]
+        if len(inputs) == 2 and outputs == inputs[1:]:
+            return None
+        if len(inputs) == 2 and len(operators) == 1:
+            (only,) = operators
+            activation = (only["builtin_options"] or {}).get("fused_activation_function", "NONE")
+            if (sorted(only["inputs"]), only["outputs"], activation) == (sorted(inputs), outputs, "NONE"):
+                return self.translator.op_name(only)
+        raise UnsupportedError("with a function of its own")
 
     def _use_variable(self, op: str, operator: Record, origin: ForeignNode) -> None:
         variables, options, inputs = self.translator.variables, operator["builtin_options"], operator["inputs"]
@@ -201,8 +223,10 @@ class Scope:
         return True
 
     def _translate(self, rule: LiteRule, operator: Record, origin: ForeignNode) -> None:
-        inputs, outputs, options = list(operator["inputs"]), operator["outputs"], _options(operator)
+        inputs, outputs, options = list(operator["inputs"]), operator["outputs"], _options(operator, rule)
         refuse_attributes(rule.unknown(options))
+        if origin.op in _HYBRID and self.tensor(outputs[0])["type"] == "FLOAT32":
+            self._relabel_as_signed([index for index in inputs[1:] if index != ABSENT])
         if any(index in self.values or index in self.folded for index in outputs):
             raise ValueError("a result is defined twice")
         rounding = self._rounding(rule, operator) if rule.state and self._quantization(inputs[0]) else ()
@@ -217,7 +241,8 @@ class Scope:
             self._require_scales(origin.op, [index for index in inputs if index not in (ABSENT, *bias)], outputs)
         shapes = [None if index == ABSENT else shape_of(self.tensor(index)) for index in inputs]
         dtypes = [self._dtype(index, rule.reads) for index in outputs]
-        b = LiteBuilder(self.builder, self.budget, origin, len(outputs), shapes, dtypes, self.inline)
+        declared = shapes, [shape_of(self.tensor(index)) for index in outputs], dtypes
+        b = LiteBuilder(self.builder, self.budget, origin, len(outputs), *declared, self.inline, self.combiner)
         b.rounding = () if self.translator.dequantize else rounding
         summed = self._quantization(inputs[0]) if rule.sums and not self.translator.dequantize else None
         given = {inputs[0]: summed._replace(scale=np.ones_like(summed.scale))} if summed else bias
@@ -239,7 +264,15 @@ class Scope:
                 value = b("identity", value)
             self.translator.graph.rename(value, self.translator.free_name(self.name(index)))
             self.translator.named.add(value)
-            self.values[index] = value
+            self.values[index] = as_list(value) if self.tensor(index)["type"] == "VARIANT" else value
+
+    def _relabel_as_signed(self, weights: Sequence[int]) -> None:
+        for index in weights:
+            if (tensor := self.tensor(index))["type"] == "UINT8" and (given := self._quantization(index)):
+                if given.zero_point.any() or index in self.values:
+                    raise UnsupportedError("of floats with uint8 weights that are computed or have a zero point")
+                tensor["type"] = "INT8"
+                del self.quantizations[index]
 
     def _rounding(self, rule: LiteRule, operator: Record) -> list[Quantization]:
         """What `LiteBuilder.rounding` holds. Only LiteRT's kernel with 16-bit gates has five intermediates."""
@@ -271,7 +304,7 @@ class Scope:
         if op in ("QUANTIZE", "DEQUANTIZE") and not all(is_float(dtype_of(self.tensor(index))) for index in plain):
             raise UnsupportedError("of integers that have no scale")
         dtypes = {dtype_of(self.tensor(index)) for index in scaled}
-        mixed = any(dtype_of(self.tensor(index)) in dtypes for index in plain)
+        mixed = scaled and any(dtype_of(self.tensor(index)) in dtypes for index in plain)
         if mixed or (scaled and op != "QUANTIZE" and set(scaled).isdisjoint(inputs)):
             raise UnsupportedError("with a scale on only some of its integer tensors")
 
@@ -282,6 +315,8 @@ class Scope:
         x, weights, bias = (inputs[position] for position in rule.layer)
         if not (first := self._quantization(x)) or not (second := self._quantization(weights)):
             return {}
+        if second.block_size:
+            raise UnsupportedError("with quantised inputs and weights in blocks")
         if (dtype := dtype_of(self.tensor(bias))).kind != "i":
             raise UnsupportedError("with quantised inputs and a bias that is not")
         scale = np.asarray(first.scale * second.scale)
@@ -291,16 +326,18 @@ class Scope:
         return bool(self.tensor(index)["is_variable"])
 
     def _quantization(self, index: int) -> Quantization | None:
-        return None if (tensor := self.tensor(index))["type"] == "RESOURCE" else quantization_of(tensor)
+        if index not in self.quantizations and (tensor := self.tensor(index))["type"] not in _HANDLES:
+            self.quantizations[index] = quantization_of(tensor, self.translator.reader, self.subgraph["tensors"])
+        return self.quantizations.get(index)
 
     def _as_floats(self, reads: Reads) -> bool:
         return reads == "floats" or (reads == "either" and self.translator.dequantize)
 
     def _dtype(self, index: int, reads: Reads) -> DType:
-        if self.tensor(index)["type"] == "RESOURCE":  # a handle that a branch or a loop passes on
+        if self.tensor(index)["type"] in _HANDLES:
             return FLOAT32
-        if self.tensor(index)["type"] == "INT4":
-            raise UnsupportedError("with 4-bit activations")
+        if self.tensor(index)["type"] in PACKED_BITS:
+            raise UnsupportedError("with activations of under 8 bits")
         return FLOAT32 if self._quantization(index) and self._as_floats(reads) else dtype_of(self.tensor(index))
 
     def _read(self, index: int, reads: Reads, origin: ForeignNode, given: Quantization | None = None) -> Value:
@@ -323,7 +360,8 @@ class Scope:
         return self.converted[index]
 
     def _convert(self, how: str, x: Value, quantization: Quantization, origin: ForeignNode) -> Value:
-        call = functools.partial(self.builder.call, f"{how}_linear", origin, axis=quantization.axis)
+        layout = {"axis": quantization.axis, "block_size": quantization.block_size}
+        call = functools.partial(self.builder.call, f"{how}_linear", origin, **layout)
         if quantization.zero_point.itemsize > 4:  # a 64-bit bias, which the op would cut to 32 bits
             return call(self.builder.call("cast", origin, x, FLOAT32), quantization.scale)
         return call(x, quantization.scale, quantization.zero_point)
@@ -350,9 +388,13 @@ class Scope:
         return translator.constants.setdefault(key, value)
 
 
-def _options(operator: Record) -> dict[str, Any]:
+def _options(operator: Record, rule: LiteRule) -> dict[str, Any]:
     """Those of an operator's options that are not at their defaults."""
-    found = _custom_options(bytes(operator["custom_options"])) if len(operator["custom_options"]) else {}
+    read = rule.read_options or _read_numbers
+    try:
+        found = read(bytes(operator["custom_options"])) if len(operator["custom_options"]) else {}
+    except (*MALFORMED, struct.error):
+        raise ValueError("its custom options are damaged") from None
     for union in ("builtin_options", "builtin_options_2"):
         for name, given in (operator[union] or {}).items():
             value = tuple(given) if isinstance(given, list) else given
@@ -361,17 +403,14 @@ def _options(operator: Record) -> dict[str, Any]:
     return found
 
 
-def _custom_options(data: bytes) -> dict[str, Any]:
+def _read_numbers(data: bytes) -> dict[str, Any]:
     """A FlexBuffer's map of numbers. Keys that begin with an underscore are notes for the converter."""
-    try:
-        given = flexbuffers.GetRoot(data).AsMap
-        if len(given) > _MOST_CUSTOM_OPTIONS:
-            raise ValueError
-        entries = {given.Keys[n].AsKey: given.Values[n] for n in range(len(given))}
-        return {
-            key: each.AsBool if each.IsBool else each.AsFloat if each.IsNumeric else None
-            for key, each in entries.items()
-            if not key.startswith("_")
-        }
-    except (*MALFORMED, struct.error):
-        raise ValueError("its custom options are damaged") from None
+    given = flexbuffers.GetRoot(data).AsMap
+    if len(given) > _MOST_CUSTOM_OPTIONS:
+        raise ValueError
+    entries = {given.Keys[n].AsKey: given.Values[n] for n in range(len(given))}
+    return {
+        key: each.AsBool if each.IsBool else each.AsFloat if each.IsNumeric else None
+        for key, each in entries.items()
+        if not key.startswith("_")
+    }

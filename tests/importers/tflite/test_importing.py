@@ -87,6 +87,25 @@ def test_4_bit_codes_after_the_flatbuffer():
         sdjax.load(data[:-1])
 
 
+@pytest.mark.parametrize("dequantize", [False, True])
+def test_weights_with_a_scale_for_each_block(dequantize):
+    sd = sdjax.load(models.blockwise(), dequantize=dequantize)
+    assert_array_equal(sd(np.float32([[1] * 32 + [10] * 32])), [[32 - 1280, 96 - 2560]])
+    assert variables(sd) == ["w"] * dequantize
+
+
+def test_old_files_label_signed_weights_as_unsigned():
+    w, x, y = constant("w", [[255, 2]], "u1", scale=0.5), tensor("x", shape=(1, 2)), tensor("y", shape=(1, 1))
+    sd = sdjax.load(encoded(([x], [operator("FULLY_CONNECTED", [x, w], [y])], [y])), dequantize=True)
+    assert_array_equal(sd["w"].eval(), [[-0.5, 1]])
+
+
+def test_a_matmul_of_int8_sums_in_int32():
+    x, y = tensor("x", "i1", (1, 2)), tensor("y", "i4", (1, 1))
+    sd = sdjax.load(encoded(([x], [operator("BATCH_MATMUL", [x, x], [y], "BatchMatMul", adj_y=True)], [y])))
+    assert_array_equal(sd(np.int8([[100, -50]])), np.int32([[12500]]), strict=True)
+
+
 def test_signatures():
     sides = [([X], [operator(op, [X], [Y])], [Y, Y]) for op in ("NEG", "ABS")]
     data = encoded(*sides, signatures=[("neg", ["y"], ["x", "z"]), ("abs", ["a"], ["a", "b"])])
@@ -103,7 +122,7 @@ def test_all_that_is_unsupported_is_in_one_error_unless_it_is_not_needed():
     a, b, c, d, e = (tensor(name, shape=(2,)) for name in "abcde")
     operators = [
         operator("NEG", [X], [a]),
-        operator("FlexErf", [a], [b]),
+        operator("FlexReadFile", [a], [b]),
         operator("SVDF", [b], [c]),
         operator("ADD", [c, c], [d], "Add", fused_activation_function="SIGN_BIT"),
         operator("GELU", [d], [e], "Gelu", newer_field=0),
@@ -112,7 +131,7 @@ def test_all_that_is_unsupported_is_in_one_error_unless_it_is_not_needed():
     data = encoded(([X], operators, [text]))
     with pytest.raises(sdjax.UnsupportedError) as caught:
         sdjax.load(data)
-    for part in ("custom op FlexErf", "SVDF", "SIGN_BIT", "GELU with the attribute 'newer_field'", "STRING"):
+    for part in ("custom op FlexReadFile", "SVDF", "SIGN_BIT", "GELU with the attribute 'newer_field'", "STRING"):
         assert part in str(caught.value)
     assert_array_equal(sdjax.load(data, outputs="a")["a"].eval({"x": [1, 2]}), [-1, -2])
 
@@ -171,8 +190,9 @@ def test_a_variable_adds_up_its_inputs_over_calls():
     assert variables(sd) == []
 
 
-@pytest.mark.parametrize("options", [b"\x01", b"\xff" * 40, b"\x00\x24\x01"])
-def test_damaged_custom_options(options):
-    node = operator("TFLite_Detection_PostProcess", [X, X, X], [Y]) | {"custom_options": np.frombuffer(options, "u1")}
-    with pytest.raises(sdjax.ModelFileError, match="TFLite_Detection_PostProcess"):
+@pytest.mark.parametrize("options", [b"\x01", b"\xff" * 20, b"\x00\x24\x01"])
+@pytest.mark.parametrize("op", ["TFLite_Detection_PostProcess", "FlexErf", "MaxUnpooling2D"])
+def test_damaged_custom_options(op, options):
+    node = operator(op, [X, X, X], [Y]) | {"custom_options": np.frombuffer(options, "u1")}
+    with pytest.raises(sdjax.ModelFileError, match=op):
         sdjax.load(encoded(([X], [node], [Y])))

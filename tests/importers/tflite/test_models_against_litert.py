@@ -1,8 +1,10 @@
 """Keras models, as TensorFlow's converter writes them, against LiteRT."""
 
+import jax
 import numpy as np
 import optax
 import pytest
+from jax import lax
 
 import sdjax
 from sdjax.formats.limits import Budget
@@ -178,9 +180,73 @@ def test_variables_keep_their_values_between_calls(tmp_path):
     assert not any(each.trainable for each in sd.weights())
 
 
+def converted_function(function, shape, flex=False):
+    import tensorflow as tf
+    from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+
+    traced = tf.function(lambda x: function(x), autograph=False).get_concrete_function(tf.TensorSpec(shape))
+    frozen = convert_variables_to_constants_v2(traced, lower_control_flow=False)
+    lite = tf.lite.TFLiteConverter.from_concrete_functions([frozen])
+    if flex:
+        lite.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS, tf.lite.OpsSet.SELECT_TF_OPS]
+        lite._experimental_lower_tensor_list_ops = False
+    return lite.convert()
+
+
+@pytest.mark.parametrize(
+    ("op", "function", "runs_in_litert"),
+    [
+        ("REDUCE_WINDOW", lambda x: lax.cummax(x, 0) + lax.cumprod(x, 1, reverse=True), True),
+        ("REDUCE_WINDOW", lambda x: lax.reduce_window(x, np.inf, lax.min, (2, 2), (1, 2), ((1, 0), (0, 1))), True),
+        ("SCATTER", lambda x: x.at[np.arange(4), x.argmax(1)].set(7.0).at[:, 2].set(1.0), True),
+        ("SCATTER", lambda x: x.at[x.argmax(1) % 4].add(x).at[np.arange(4), x.argmin(1)].max(0.5), False),
+        ("CASE", lambda x: lax.map(lambda row: lax.switch(row.argmax(), [lax.sin, lax.cos, lax.abs], row), x), False),
+    ],
+)
+def test_stablehlo_ops_from_jax(op, function, runs_in_litert):
+    from jax.experimental import jax2tf
+
+    data = converted_function(jax2tf.convert(function, with_gradient=False), (4, 5))
+    assert f"STABLEHLO_{op}" in {node.origin.op for node in sdjax.load(data)._graph.nodes}
+    x = np.random.default_rng(0).normal(size=(4, 5)).astype("f4")
+    np.testing.assert_allclose(sdjax.load(data)(x), jax.jit(function)(x), atol=1e-6)
+    if runs_in_litert:
+        assert_same(data, [x])
+
+
+def test_flex_ops_give_tensorflow_s_results_and_gradients():
+    """LiteRT cannot run these. Recurrent layers with an open batch need them."""
+    import keras
+    import tensorflow as tf
+
+    layers = keras.layers.Bidirectional(keras.layers.LSTM(3, return_sequences=True)), keras.layers.GRU(3)
+    model = keras.Sequential([keras.Input((None, 4)), *layers])
+    model.set_weights([each + 0.1 for each in model.get_weights()])  # the converter would drop a bias of zeros
+    sd = sdjax.load(converted_function(lambda x: tf.math.erf(model(x)), (None, None, 4), flex=True))
+    assert {"FlexErf", "FlexTensorListStack"} <= {node.origin.op for node in sd._graph.nodes}
+    assert sum(each.trainable for each in sd.weights()) >= len(model.weights)
+    sd["Identity"].sum().mark_as_loss()
+    for shape in ((2, 5, 4), (3, 2, 4)):
+        with tf.GradientTape() as tape:
+            tape.watch(x := tf.random.stateless_normal(shape, (0, 1)))
+            y = tf.math.erf(model(x))
+        np.testing.assert_allclose(sd["Identity"].eval({"x": x.numpy()}), y, atol=1e-5)
+    np.testing.assert_allclose(sd.calculate_gradients({"x": x.numpy()}, "x")["x"], tape.gradient(y, x), atol=1e-5)
+
+
 def sequence_lstm(keras):
     steps = keras.Input((6, 8))
     return keras.Model(steps, keras.layers.Dense(3)(keras.layers.LSTM(5, return_sequences=True)(steps)))
+
+
+def test_the_batch_of_stacked_masked_layers_is_opened():
+    import keras
+
+    layers = keras.layers.Masking(), keras.layers.GRU(3, return_sequences=True), keras.layers.SimpleRNN(2)
+    model, x = keras.Sequential([keras.Input((4, 3), 1), *layers]), np.random.default_rng(0).random((3, 4, 3), "f4")
+    x[1, 2:] = 0
+    sd = sdjax.load(converted_function(model, (1, 4, 3)), shapes={"x": (None, 4, 3)})
+    np.testing.assert_allclose(sd(x), np.concatenate([model(row[None]) for row in x]), atol=1e-5)
 
 
 @pytest.mark.parametrize(("make", "form"), [(cnn, "integer"), (transformer, "float32"), (sequence_lstm, "float32")])

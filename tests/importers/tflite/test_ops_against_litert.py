@@ -139,10 +139,21 @@ case("NON_MAX_SUPPRESSION_V4", BOXES, np.float32([0.5, 0.9, 0.6, 0.2]), 3, *map(
 SOFT = np.float32([0.5, 0.9, 0.6, 0.2]), 3
 for iou, sigma in ((0.5, 0), (0.5, 0.8), (0.9, 0.8)):
     case("NON_MAX_SUPPRESSION_V5", BOXES, *SOFT, *map(c, np.float32([iou, 0.1, sigma])), out="i4 f4 i4")
+case("STABLEHLO_ADD STABLEHLO_MULTIPLY STABLEHLO_MAXIMUM STABLEHLO_MINIMUM", X, POSITIVE)
+EDGES = {"edge_padding_low": [1, -1], "edge_padding_high": [0, 2], "interior_padding": [2, 1]}
+case("STABLEHLO_PAD", X, c(np.float32(7)), table="StablehloPad", **EDGES)
 case("DILATE", X, [2, 3], c(np.float32(7)))
 
 case("FULLY_CONNECTED", f(2, 3, 4), c(f(5, 6)), c(f(5)), table="FullyConnected", codes="i1 u1 i2", **RELU6)
 case("FULLY_CONNECTED", f(2, 3, 4), c(f(5, 4)), None, table="FullyConnected", keep_num_dims=True)
+case("BATCH_MATMUL", *(6 * x.astype("i1") for x in (INTS, INTS.T)), out="i4", table="BatchMatMul")
+# These inputs and weights are on the grid that LiteRT rounds to.
+GRID, SIGNED = np.float32([[127, -3, 8, 50]]), constant("w", INTS.astype("u1"), scale=0.5)
+case("FULLY_CONNECTED", GRID, SIGNED, c(f(3)), table="FullyConnected")
+case("CONV_2D", GRID[None, None], SIGNED | {"shape": [3, 1, 1, 4]}, c(f(3)), table="Conv2D", **STRIDES)
+case("EMBEDDING_LOOKUP", np.int32([2, 0]), SIGNED)
+for kind, size in (("INT4", 8), ("UINT4", 8), ("INT2", 4)):
+    case("DEQUANTIZE", tensor("w", shape=(2, 8), scale=0.5, zero=1, type=kind, data=RANDOM.bytes(size)))
 case("BATCH_MATMUL", f(2, 1, 4, 3), f(3, 5, 4), table="BatchMatMul", adj_x=True, adj_y=True, codes="i1")
 for padding in ("SAME", "VALID"):
     window = {"padding": padding, **STRIDES, **RELU6}
@@ -348,7 +359,51 @@ def test_random_ops_have_litert_s_distributions(op):
     np.testing.assert_allclose(*([x.mean(), x.std()] for x in (found, details["value"])), atol=0.12)
 
 
+@pytest.mark.parametrize(
+    ("indices", "axes", "along"),
+    [([[2, 1], [0, 3], [1, 0]], [0, 1], 1), ([[2, 1, 0], [0, 2, 1]], [0, 1], 0), ([2, 0, 1], [0], 1)],
+)
+def test_stablehlo_gather(indices, axes, along):
+    x, y = tensor("x", shape=X.shape), tensor("y", shape=(3, 2))
+    options = {"offset_dims": [1], "collapsed_slice_dims": [0], "slice_sizes": [1, 2], "start_index_map": axes}
+    inputs = [x, constant("indices", indices, "i4")]
+    node = operator("STABLEHLO_GATHER", inputs, [y], "StablehloGather", index_vector_dim=along, **options)
+    assert_same(encoded(([x], [node], [y])), [X])
+
+
+@pytest.mark.parametrize("index", [0, 1, 2, 7, -1])
+def test_stablehlo_case(index):
+    i, x, y = tensor("i", "i4"), tensor("x", shape=Y.shape), tensor("y", shape=Y.shape)
+    node = operator("STABLEHLO_CASE", [i, x], [y], "StablehloCase", branch_subgraph_indices=[1, 2, 3])
+    branches = [([x], [operator(op, [x], [y])], [y]) for op in ("SIN", "COS", "NEG")]
+    assert_same(encoded(([i, x], [node], [y]), *branches), [np.array(index, "i4"), Y])
+
+
+def test_blockwise_weights():
+    assert_same(models.blockwise(), [np.float32([[-127, 127, *range(62)]])], 0.01, xnnpack=True)
+
+
+def custom(op, inputs, outputs, *numbers):
+    return operator(op, inputs, outputs) | {"custom_options": np.int32(numbers).view("u1")}
+
+
+@pytest.mark.parametrize(("padding", "size"), [(1, (14, 6)), (2, (15, 7))])
+def test_mediapipe_s_transposed_convolution(padding, size):
+    x, y = tensor("x", shape=IMAGE.shape), tensor("y", shape=(2, *size, 5))
+    node = custom("Convolution2DTransposeBias", [x, c(f(5, 3, 2, 4)), c(f(5))], [y], padding, 1, 2)
+    assert_same(encoded(([x], [node], [y])), [IMAGE], xnnpack=True)
+
+
+def test_mediapipe_s_pooling_and_unpooling():
+    x, y = (tensor(name, shape=(2, 4, 6, 3)) for name in "xy")
+    pooled, window = [tensor(name, shape=(2, 2, 3, 3)) for name in ("maxima", "positions")], (2, 2, 2, 2, 2, *[0] * 5)
+    nodes = [custom("MaxPoolingWithArgmax2D", [x], pooled, *window), custom("MaxUnpooling2D", pooled, [y], *window)]
+    assert_same(encoded(([x], nodes, [y])), [f(2, 4, 6, 3)], xnnpack=True)
+
+
 def test_every_rule_is_compared():
     elsewhere = {"QUANTIZE", "DEQUANTIZE", "IF", "WHILE", "DENSIFY", "STABLEHLO_COMPOSITE", "SPARSE_TO_DENSE"}
     elsewhere |= {"TFLite_Detection_PostProcess", "RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL"}
-    assert {each.values[0] for each in CASES} | elsewhere == set(RULES)
+    elsewhere |= {"Convolution2DTransposeBias", "MaxPoolingWithArgmax2D", "MaxUnpooling2D"}
+    elsewhere |= {"STABLEHLO_GATHER", "STABLEHLO_SCATTER", "STABLEHLO_REDUCE_WINDOW", "STABLEHLO_CASE"}
+    assert {each.values[0] for each in CASES} | elsewhere == {op for op in RULES if not op.startswith("Flex")}

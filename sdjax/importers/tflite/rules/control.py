@@ -35,6 +35,9 @@ def while_(
         draft.end_condition(going)
         updates = dict(zip(state, b.inline(body_subgraph_index, state, "max_nesting"), strict=True))
     finals = draft.finish(updates)
+    for each, before, after in zip(state, b.shapes, b.result_shapes, strict=True):
+        if before and before == after and None not in before:  # the converter has proved what `finish` guesses
+            each.varies = False
     return [finals[each] for each in state]
 
 

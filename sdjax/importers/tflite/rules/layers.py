@@ -5,6 +5,7 @@ from typing import Any
 from sdjax.formats.refusals import choice
 from sdjax.importers.rule_tables import with_attributes_of
 from sdjax.importers.tflite.registry import LiteBuilder, rule
+from sdjax.ir.dtypes import is_float
 from sdjax.ir.errors import UnsupportedError
 from sdjax.ir.graph import Value
 
@@ -72,6 +73,10 @@ def batch_matmul(
     adj_y: bool = False,
     asymmetric_quantize_inputs: bool = False,
 ) -> Value:
+    if not is_float(b.dtypes[0]):  # 8-bit integers are summed in the result's 32 bits
+        if is_float(b.type(x).dtype):
+            raise UnsupportedError("with a scale on only some of its integer tensors")
+        x, y = b.typed(x), b.typed(y)
     return b("mmul", x, y, adj_x, adj_y)
 
 

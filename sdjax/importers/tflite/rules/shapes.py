@@ -217,7 +217,7 @@ def gather(b: LiteBuilder, x: Value, indices: Value, *, axis: int = 0, batch_dim
 
 @rule("EMBEDDING_LOOKUP")
 def embedding_lookup(b: LiteBuilder, indices: Value, table: Value) -> Value:
-    return b("gather", table, indices)
+    return b.typed(b("gather", table, indices))
 
 
 @rule("SPARSE_TO_DENSE")
