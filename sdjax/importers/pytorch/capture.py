@@ -53,7 +53,8 @@ def trace(module: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shap
 
 
 def _programs(module: Any, examples: Any, shapes: Any) -> tuple[Any, Any]:
-    return _export(module, True, *examples, shapes), _export(module, False, *examples, shapes)
+    args, kwargs = examples
+    return _export(module, True, args, kwargs, shapes), _export(module, False, args, kwargs, shapes)
 
 
 def _open_programs(module: Any, examples: Any, count: int) -> tuple[Any, Any] | None:

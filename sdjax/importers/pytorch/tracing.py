@@ -84,7 +84,8 @@ class _Calls(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():  # the bodies of control flow
             return function(*args, **(kwargs or {}))
-        tensor, x = torch.Tensor, args[0] if args else None
+        tensor = torch.Tensor
+        x: Any = args[0] if args else None
         if function == tensor.data.__get__:
             return x.detach()
         if function == tensor.data.__set__:

@@ -32,8 +32,7 @@ def _region(b: LiteBuilder, subgraph: int) -> dict[str, Any]:
 
 
 def _as_in_module(b: LiteBuilder, op: str, inputs: Sequence[Value], *regions: Any, **attributes: Any) -> Value:
-    # Here, since few models need the JAX importer.
-    from sdjax.importers.jax import stablehlo, stablehlo_rules  # noqa: F401  (importing them registers them)
+    from sdjax.importers.jax.stablehlo.builder import HloBuilder  # here, since few models need the JAX importer
 
     if b.result_count != 1:
         raise UnsupportedError("of several tensors")
@@ -43,7 +42,7 @@ def _as_in_module(b: LiteBuilder, op: str, inputs: Sequence[Value], *regions: An
     operation: dict[str, Any] = {"name": op, "operands": list(range(len(inputs))), "results": [result]}
     operation |= {"attributes": attributes, "regions": regions}
     block = {"arguments": arguments, "operations": [operation, {"operands": [result[0]]}]}
-    return stablehlo.HloBuilder(b.builder, b.budget, b.origin, 1).run(block, [b.required(x) for x in inputs])[0]
+    return HloBuilder(b.builder, b.budget, b.origin, 1).run(block, [b.required(x) for x in inputs])[0]
 
 
 def _vectors_last(b: LiteBuilder, indices: Value, axis: int) -> Value:
