@@ -185,6 +185,8 @@ class DerivedWeights:
         """Drop every array. Each is computed again when it is next needed."""
         for memo in self.arrays.values():
             memo.sources = memo.result = None
+        for derivation in self.derivations.values():
+            derivation.executable = None  # it is bound to the device that the weights were on
         for user in self._users:
             user._last = None
 

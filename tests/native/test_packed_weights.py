@@ -142,3 +142,13 @@ def test_any_bits_are_recovered_from_any_layout(isa, seeds):
         (result,) = run_in_numpy(trace, arrays)
         for position, array in enumerate(arrays):
             assert recover(trace, position, result).tobytes() == array.tobytes()
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float16, jax.numpy.bfloat16, np.int8, np.int64])
+def test_a_rearranged_weight_of_any_dtype_is_recovered(dtype):
+    sd, weights = sdjax.SameDiff(), (100 * RNG.uniform(-1, 1, (64, 128))).astype(dtype)
+    (sd.placeholder("x", (128, 64), dtype) + sd.constant("w", weights).permute(1, 0)).rename("y")
+    for rows in (np.zeros((128, 64), dtype), np.ones((128, 64), dtype)):
+        np.testing.assert_array_equal(sd.output({"x": rows}, "y")["y"], rows + weights.T)
+    assert isinstance(sd._graph.arrays[sd._graph["w"]], derived.Released)
+    assert sd["w"].value.tobytes() == weights.tobytes()

@@ -65,15 +65,15 @@ def _is_plain(equation: Equation) -> bool:
 
 
 @np.errstate(all="ignore")
-def run_in_numpy(trace: Trace, arrays: Sequence[Any]) -> list[Any]:
-    """The results, which share no memory with `arrays`."""
+def run_in_numpy(trace: Trace, arrays: Sequence[Any], dtype: Any = None) -> list[Any]:
+    """The results, which share no memory with `arrays`. A `dtype` takes the place of all those in the trace."""
     known = trace.constants | dict(zip(trace.inputs, arrays, strict=True))
     for equation in trace.equations:
-        operands = [np.asarray(x.val if is_literal(x) else known[x], x.aval.dtype) for x in equation.invars]
+        operands = [np.asarray(x.val if is_literal(x) else known[x], dtype or x.aval.dtype) for x in equation.invars]
         rule, (result,) = (_MOVES | _ARITHMETIC)[equation.primitive.name], equation.outvars
         known[result] = (
             np.asarray(rule(*operands, **equation.params))
-            .astype(result.aval.dtype, copy=False)
+            .astype(dtype or result.aval.dtype, copy=False)
             .reshape(result.aval.shape)
         )
     packed = {each.outvars[0] for each in trace.equations if each.primitive in (pack_p, pack_codes_p)}
@@ -92,7 +92,7 @@ def is_reversible(trace: Trace) -> bool:
         not trace.constants
         and not any(is_literal(atom) for each in trace.equations for atom in each.invars)
         and suits_numpy(trace)
-        and all(var.aval.size <= _MOST_LABELS for var in trace.inputs)
+        and all(var.aval.size <= _MOST_LABELS and var.aval.dtype == trace.outputs[0].aval.dtype for var in trace.inputs)
         and all(each.primitive.name in _REVERSIBLE and not each.params.get("winograd") for each in trace.equations)
     )
 
@@ -104,7 +104,7 @@ def recover(trace: Trace, position: int, result: Any) -> Any:
     labels[position] = (
         np.arange(_FIRST_LABEL, _FIRST_LABEL + aval.size, dtype=np.uint32).view(np.float32).reshape(aval.shape)
     )
-    places = run_in_numpy(trace, labels)[0].reshape(-1).view(np.uint32)
+    places = run_in_numpy(trace, labels, np.float32)[0].reshape(-1).view(np.uint32)
     del labels
     places -= _FIRST_LABEL
     assert np.count_nonzero(places < aval.size) >= aval.size, "the derived array lacks some of its weights"
