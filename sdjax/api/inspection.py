@@ -59,11 +59,12 @@ def summary(sd: SameDiff, feeds: Feeds = None, *, depth: int | None = None, tens
     for pattern in sd._training_config.frozen if sd._training_config else ():
         with suppress(UnknownNameError):  # that is for `fit` to report
             frozen.update(matching(graph, pattern, "frozen"))
+    losses = [value for name in sd.loss_variables if (value := graph.get(name))]
     if tensors:
-        return tensor_summary(sd._runtime, outputs, fed, frozen)
+        return tensor_summary(sd._runtime, outputs, losses, fed, frozen)
     roles = roles_of(graph, [value for value in graph.arrays if not value.inline])
     return layer_summary(
-        sd._runtime, outputs, fed, {value for value in roles if roles[value] != "fixed"}, frozen, depth
+        sd._runtime, outputs, losses, fed, {value for value in roles if roles[value] != "fixed"}, frozen, depth
     )
 
 

@@ -118,7 +118,14 @@ def is_one_batch(data: Any) -> bool:
     if not isinstance(data, tuple) or not data:
         return False
     # ((x1, x2), y) is one batch, and ((x, y), (x, y)) is two.
-    return is_array(data[-1]) or is_array(data[0])
+    return any(is_array(part) or _is_nested_list(part) for part in (data[0], data[-1]))
+
+
+def _is_nested_list(part: Any) -> bool:
+    """Whether it is an array as `tolist` gives one. A list of arrays may be a batch."""
+    if not (isinstance(part, list) and part):
+        return False
+    return isinstance(part[0], int | float | str | np.generic) or _is_nested_list(part[0])
 
 
 def _length(data: Any) -> int | None:

@@ -213,3 +213,11 @@ def test_a_grain_data_set():
         sd.fit(grain.MapDataset.source([{"x": x, "y": y} for x, y in zip(X, Y, strict=True)]).batch(8), 2),
     )
     np.testing.assert_equal(variables_of(sd), variables_of(expected))
+
+
+def test_a_pair_of_nested_lists_is_one_batch():
+    from_lists, from_arrays = trainable(), trainable()
+    from_lists.fit((X.tolist(), Y.tolist()))
+    from_arrays.fit((X, Y))
+    assert from_lists.training_config.iteration_count == 1
+    np.testing.assert_equal(from_lists.state_dict(), from_arrays.state_dict())

@@ -115,3 +115,8 @@ def test_all_objectives_see_the_same_random_numbers():
 def test_mistakes_are_named(options, message):
     with pytest.raises(sdjax.SdjaxError, match=message):
         game(**options).fit([{"x": X}])
+
+
+@pytest.mark.parametrize("tensors", [False, True])
+def test_the_summary_names_the_objectives(tensors):
+    assert "losses: maker_loss, critic_loss" in game().summary(tensors=tensors)

@@ -55,20 +55,27 @@ def memory(graph: Graph) -> str:
 def layer_summary(
     runtime: Runtime,
     outputs: Sequence[Value],
+    losses: Sequence[Value],
     fed: Mapping[Value, Any] | None,
     parameters: Collection[Value],
     frozen: Collection[Value],
     depth: int | None,
 ) -> Text:
-    graph, (first, *lists, size, flops) = runtime.graph, _heading(runtime, outputs, fed, frozen)
+    graph, (first, *lists, size, flops) = runtime.graph, _heading(runtime, outputs, losses, fed, frozen)
     trained = set(graph.of_kind(VariableType.VARIABLE)).difference(frozen)
     lists = [line if len(line) <= WIDTH else f"{line[: WIDTH - 3]}..." for line in lists]
     heading = [part for line in (first, *lists, size, flops) for part in textwrap.wrap(line, WIDTH)]
-    return Text("\n".join([*heading, "", *layer_table(graph, {*outputs, *graph.losses}, parameters, trained, depth)]))
+    return Text(
+        "\n".join([*heading, "", *layer_table(graph, {*outputs, *losses, *graph.losses}, parameters, trained, depth)])
+    )
 
 
 def tensor_summary(
-    runtime: Runtime, outputs: Sequence[Value], fed: Mapping[Value, Any] | None, frozen: Collection[Value]
+    runtime: Runtime,
+    outputs: Sequence[Value],
+    losses: Sequence[Value],
+    fed: Mapping[Value, Any] | None,
+    frozen: Collection[Value],
 ) -> Text:
     graph = runtime.graph
     rows = [("name", "kind", "shape", "dtype", "computed by")]
@@ -76,14 +83,18 @@ def tensor_summary(
         if not _shown_in_place(value):
             inferred = type_of(graph, value)
             rows.append((value.name, value.kind, show_shape(inferred.shape), str(inferred.dtype), call(graph, value)))
-    return Text("\n".join([*_heading(runtime, outputs, fed, frozen), "", *columns(rows)]))
+    return Text("\n".join([*_heading(runtime, outputs, losses, fed, frozen), "", *columns(rows)]))
 
 
 def _heading(
-    runtime: Runtime, outputs: Sequence[Value], fed: Mapping[Value, Any] | None, frozen: Collection[Value]
+    runtime: Runtime,
+    outputs: Sequence[Value],
+    losses: Sequence[Value],
+    fed: Mapping[Value, Any] | None,
+    frozen: Collection[Value],
 ) -> list[str]:
     graph = runtime.graph
-    lists = {"outputs": outputs, "losses": graph.losses}
+    lists = {"outputs": outputs, "losses": losses}
     ends = [f"{label}: {', '.join(printable(v.name) for v in values) or 'none'}" for label, values in lists.items()]
     costs = [f"memory: {memory(graph)}", f"FLOPs: {_flops(runtime, tuple(outputs), fed)}"]
     return [f"SameDiff: {headline(graph, frozen)}", *ends, *costs]
