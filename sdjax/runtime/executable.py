@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+from jax.extend.core import jaxprs_in_params
 
 from sdjax.ir.dtypes import bit_width
 from sdjax.ir.graph import Value
@@ -108,6 +109,10 @@ def compile_function(
                     stack.enter_context(derived.preparing(stored))
         if store and not derived:
             arguments = (store.on_device(values), *arguments[1:])
+        if donate and _calls_python(jax.jit(function).trace(*arguments).jaxpr):
+            # A callback may raise. The state must then be intact, and no failed result may have taken its place.
+            undonated = _compile(function, arguments, (), options, out_shardings)
+            return Executable(lambda *arguments: jax.block_until_ready(undonated(*arguments)), derived)
         if options.layout is None and len(jax.tree.leaves(arguments)) > partition.MOST_ARGUMENTS:
             compile_part = partial(_compile, options=options)
             return Executable(partition.compile_in_parts(function, arguments, donate, compile_part), derived)
@@ -126,6 +131,13 @@ def _bytes_computed(function: Callable[..., Any], arguments: Sequence[Any]) -> i
     """A bound on its temporary memory. JAX keeps this trace for when the function is compiled."""
     equations = jax.jit(function).trace(*arguments).jaxpr.eqns
     return sum(size_in_bytes(var) for equation in equations for var in equation.outvars)
+
+
+def _calls_python(jaxpr: Any) -> bool:
+    return any(
+        each.primitive.name.endswith("callback") or any(map(_calls_python, jaxprs_in_params(each.params)))
+        for each in jaxpr.eqns
+    )
 
 
 def _type_of(weight: Any) -> Any:

@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 from scipy import special
@@ -221,3 +222,24 @@ def test_a_pair_of_nested_lists_is_one_batch():
     from_arrays.fit((X, Y))
     assert from_lists.training_config.iteration_count == 1
     np.testing.assert_equal(from_lists.state_dict(), from_arrays.state_dict())
+
+
+def test_an_error_in_a_callback_keeps_the_last_finished_step():
+    def checked(x):
+        if (x < 0).any():
+            raise ValueError("a negative feature")
+        return x
+
+    @sdjax.custom_op
+    def checked_on_host(x):
+        return jax.pure_callback(checked, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+
+    sd = sdjax.SameDiff()
+    (checked_on_host(sd.placeholder("x", (2,))) * sd.var("w", np.zeros(2, np.float32))).sum().mark_as_loss()
+    sd.training_config = sdjax.TrainingConfig(Sgd(1.0))
+    good, bad = {"x": np.float32([1, 2])}, {"x": np.float32([1, -2])}
+    with pytest.raises(Exception, match="a negative feature"):
+        sd.fit([good, good, bad, good])
+    assert (sd["w"].value.tolist(), sd.training_config.iteration_count) == ([-2, -4], 2)
+    sd.fit([good])
+    assert sd["w"].value.tolist() == [-3, -6]
