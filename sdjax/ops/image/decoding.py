@@ -159,6 +159,10 @@ def _jpeg(file: Any, channels: int, ratio: int, fast: bool, smooth: bool) -> Hos
     if ratio > 1 and file.decoderconfig[0] != ratio:
         raise Problem(UnsupportedError, f"cannot shrink so small an image by {ratio}")
     file.decoderconfig = (ratio, int(fast))
+    if file.mode == "CMYK" and mode == "RGB":  # Pillow would round, and takes every file to be inverted, as Adobe's are
+        inks = np.array(file).astype(np.int32)
+        light = 255 - inks if "adobe" in file.info else inks
+        return (light[..., :3] * light[..., 3:] // 255).astype(np.uint8)
     if not by_hand:
         return np.atleast_3d(np.array(file.convert(mode)))
     pixels = np.array(file).astype(np.int32)

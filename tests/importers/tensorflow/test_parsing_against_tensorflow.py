@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 import sdjax
+from sdjax.ops.image.decoding import decode_image
 from tests.importers.tensorflow.oracle import assert_same, compare_saved, normal, text, tf, whole
 
 pytestmark = [pytest.mark.tensorflow, pytest.mark.filterwarnings("ignore")]
@@ -162,3 +163,9 @@ def test_a_signature_that_maps_over_encoded_images(tmp_path):
     assert_same(gradient[:, 0], sd.output({"x": x})["images"].mean((1, 2)).sum(0))
     with pytest.raises(sdjax.ArgumentError, match="web-safe"):
         sd.output({"x": text("ab+/")})
+
+
+def test_a_cmyk_jpeg_has_the_pixels_that_tensorflow_gives():
+    Image.frombytes("CMYK", (11, 9), np.random.default_rng(0).bytes(396)).save(file := io.BytesIO(), "JPEG")
+    found = decode_image(np.array(file.getvalue(), object), 3, np.dtype(np.uint8), "one")
+    np.testing.assert_array_equal(found, tf.io.decode_jpeg(file.getvalue(), 3))
