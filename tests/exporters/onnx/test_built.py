@@ -236,3 +236,14 @@ def test_erfc_keeps_its_digits_in_the_tail():
     sd, x = sdjax.SameDiff(), np.float32([-np.inf, -3, 0, 1.9, 2.01, 4, 8, np.inf])
     sd.math.erfc(sd.placeholder("x", (None,)), name="y")
     np.testing.assert_allclose(run(exported(sd), {"x": x})["y"], list(map(math.erfc, x)), rtol=5e-5)
+
+
+@pytest.mark.parametrize("source", ["float32", "float64"])
+@pytest.mark.parametrize("dtype", ["uint8", "int32", "int64", "uint64"])
+def test_a_cast_to_integers_saturates(source, dtype):
+    sd, limits = sdjax.SameDiff(), np.iinfo(dtype)
+    sd.placeholder("x", (None,), source).astype(dtype).rename("y")
+    numbers = [-1e30, -300.5, -0.5, 2.75, 255.5, 300, 2**31, 2**63, 1e30]
+    expected = [min(max(int(n), limits.min), limits.max) for n in numbers]
+    found = run(exported(sd), {"x": np.array([*numbers, math.inf, math.nan], source)})["y"]
+    assert found.tolist() == [*expected, limits.max, 0]

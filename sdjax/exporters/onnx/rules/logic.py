@@ -136,6 +136,12 @@ def right_shift(b: Idioms, x: Wire, shift: Wire) -> Wire:
 
 
 @rule()
+def shift_out(b: Idioms, x: Wire, places: Wire, left: bool) -> Wire:
+    places = places.to(INT64)
+    return (left_shift if left else right_shift)(b, x, b.where(places < 0, 64, places))
+
+
+@rule()
 def left_shift_cyclic(b: Idioms, x: Wire, shift: Wire) -> Wire:
     width = 8 * np.dtype(x.dtype).itemsize
     bits, places = x.to(f"uint{width}"), (shift.to(INT64) % width + width) % width

@@ -4,7 +4,8 @@ from typing import Any
 
 from sdjax.exporters.onnx.idioms import Idioms
 from sdjax.exporters.onnx.registry import rule
-from sdjax.exporters.onnx.wires import Wire
+from sdjax.exporters.onnx.rules.arithmetic import clip, round_
+from sdjax.exporters.onnx.wires import Operand, Wire
 from sdjax.importers.onnx.protos import element_type
 from sdjax.ir.dtypes import FLOAT32, DType
 from sdjax.ir.errors import UnsupportedError
@@ -46,3 +47,16 @@ def integer_matmul(b: Idioms, x: Wire, y: Wire, x_zero_point: Wire | None, y_zer
     if x_zero_point and x_zero_point.shape not in ((), (1,)):
         raise UnsupportedError("with a zero point for each row, which ONNX Runtime does not take")
     return b("MatMulInteger", x, y, x_zero_point, y_zero_point)
+
+
+@rule("fake_quant_with_min_max_args", "fake_quant_with_min_max_vars", "fake_quant_with_min_max_vars_per_channel")
+def fake_quant(b: Idioms, x: Wire, low: Operand, high: Operand, num_bits: int, narrow_range: bool) -> Wire:
+    """In floats, since QuantizeLinear rounds halves to even, and has only some widths."""
+    x, first, last = b.wide(x), int(narrow_range), 2**num_bits - 1
+    start, end = (b.wide(b.constant(bound, x.dtype)) for bound in (low, high))
+    start, end = (b.scalar(bound) if bound.shape == (1,) else bound for bound in (start, end))
+    scale = (end - start) / (last - first)
+    zero = round_(b, b.clip(first - start / scale, first, last), False)
+    least = (first - zero) * scale
+    level = b("Floor", (clip(b, x, least, (last - zero) * scale) - least) / scale + 0.5)
+    return b.where(start.eq(0) & end.eq(0), 0, (level + first - zero) * scale)

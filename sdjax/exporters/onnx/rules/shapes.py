@@ -20,8 +20,7 @@ rule("check_numerics")(lambda b, x, message: x)
 rule("assert_all")(lambda b, condition, message: condition)
 rule("non_negative")(lambda b, indices: indices)
 rule("switch")(lambda b, x, predicate, when: x)
-rule("cast")(lambda b, x, dtype: x.to(dtype))
-rule("cast_like")(lambda b, x, like: x.to(like.dtype))
+rule("cast_like")(lambda b, x, like: cast(b, x, like.dtype))
 rule("assign", "overwrite")(lambda b, x, y: b.expand(y, b.shape(x)) if y else x)
 rule("shapes_of")(lambda b, inputs: [b.shape(x) for x in inputs])
 rule("size")(lambda b, x: b.constant(b.count(x)))
@@ -35,6 +34,19 @@ rule("stack")(lambda b, inputs, axis: b.stack(inputs, axis))
 rule("parallel_stack")(lambda b, inputs: b.stack(inputs, 0))
 rule("parallel_concat")(lambda b, inputs: b.concat(inputs, 0))
 rule("reverse")(lambda b, x, axis: b.flip(x, x.axes(None) if axis is None else axis))
+
+
+@rule()
+def cast(b: Idioms, x: Wire, dtype: DType | None) -> Wire:
+    """Floats beyond an integer dtype's range saturate and NaN gives 0, where ONNX's Cast is undefined."""
+    if not x.is_float or dtype is None or dtype.kind not in "iu":
+        return x.to(dtype)
+    x, limits = b.wide(x), np.iinfo(dtype)
+    beyond = np.array(float(limits.max + 1), x.dtype)
+    clipped = b.clip(x, limits.min, float(np.nextafter(beyond, np.zeros_like(beyond))))
+    if b.opset < 9:  # which has no Where
+        return clipped.to(dtype)
+    return b.where(x < float(beyond), clipped.to(dtype), b.where(b("IsNaN", x), b.constant(0, dtype), limits.max))
 
 
 @rule()

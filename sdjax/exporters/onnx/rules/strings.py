@@ -85,6 +85,11 @@ def match_strings(b: Idioms, x: Wire, pattern: str) -> Wire:
 
 
 @rule()
+def match_by_pattern(b: Idioms, x: Wire, pattern: Wire) -> Wire:
+    return match_strings(b, x, _constant_text(pattern, "pattern"))
+
+
+@rule()
 def split_strings(b: Idioms, x: Wire, delimiter: str, most: int) -> Sequence[Wire]:
     return b.several(2, "StringSplit", x, delimiter=delimiter or None, maxsplit=most if most >= 0 else None)
 
