@@ -84,6 +84,48 @@ def test_shape_arithmetic_runs_on_symbols():
     assert_follows_its_sizes(exported.call)
 
 
+def on_open_sizes(sd, sizes):
+    function, params = sd.as_function()
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape(sizes), "f4")
+    with symbolic_sizes(set()):
+        return jax.export.export(jax.jit(lambda x: function(params, {"x": x})))(spec).call
+
+
+@pytest.mark.full
+def test_an_open_axis_is_sliced():
+    sd, keys = sdjax.SameDiff(), np.s_[1:, :-1, ::-1, -2:, :3, 1::2, 2 : 2**63 - 1, 3:0:-2, : -(2**63) : -1]
+    x = sd.placeholder("x", (None, None))
+    sd.outputs = [x[:, key].rename(f"y{at}") for at, key in enumerate(keys)]
+    call = on_open_sizes(sd, "batch, length")
+    for length in (1, 2, 5):
+        found = call(x := RANDOM.random((2, length), np.float32))
+        for at, key in enumerate(keys):
+            np.testing.assert_array_equal(found[f"y{at}"], x[:, key], strict=True)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("width", "padding"), [(3, "same"), (1, "same"), (3, "valid")])
+def test_a_strided_convolution_slides_along_an_open_axis(width, padding):
+    sd, kernel = sdjax.SameDiff(), RANDOM.random((width, 4, 2), np.float32)
+    x = sd.placeholder("x", (None, None, 4))
+    sd.cnn.conv1d(x, sd.var("w", kernel), stride=2, padding=padding, data_format="NWC").rename("y")
+    call = on_open_sizes(sd, "batch, length, 4")
+    for length in (5, 6):
+        x = RANDOM.random((2, length, 4), np.float32)
+        expected = jax.lax.conv_general_dilated(x, kernel, (2,), padding, dimension_numbers=("NWC", "WIO", "NWC"))
+        np.testing.assert_allclose(call(x)["y"], expected, 1e-5)
+
+
+@pytest.mark.tensorflow
+def test_each_call_draws_new_random_numbers(tmp_path):
+    sd = sdjax.SameDiff()
+    (sd.placeholder("x", (None, 1)) + sd.random.normal(0.0, 1.0, "float32", (2000,))).rename("y")
+    sd.save(tmp_path / "m", format="savedmodel")
+    serve = served(tmp_path / "m")
+    first, second = (serve(x=np.zeros((1, 1), np.float32))["y"] for _ in range(2))
+    assert np.std(first - second) == pytest.approx(2**0.5, rel=0.15)
+
+
 @pytest.mark.tensorflow
 def test_a_length_is_open_as_far_as_its_table_goes(tmp_path):
     with_shape_arithmetic().save(tmp_path / "m", format="savedmodel")

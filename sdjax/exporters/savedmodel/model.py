@@ -43,11 +43,15 @@ def write(model: StoredModel, path: Any, *, outputs: Any = None) -> None:
         function, _ = sd.as_function(list(wanted), training=False)
         weights = [value for value in dict.fromkeys(plan.weights) if value not in plan.baked]
 
-        def run(arrays: list[Any], feeds: list[Any]) -> Any:
+        def run(arrays: list[Any], feeds: list[Any], seed: Any) -> Any:
             params = {v.name: x for v, x in zip(weights, arrays, strict=True) if v.kind is VariableType.VARIABLE}
             state = {v.name: x for v, x in zip(weights, arrays, strict=True) if v.name not in params}
             baked = {v.name: graph.arrays[v] for v in plan.baked if v.kind is VariableType.VARIABLE}
-            return function(params | baked, dict(zip(specs, feeds, strict=True)), state=state)
+            key = jax.random.key(seed) if plan.random else None
+            return function(params | baked, dict(zip(specs, feeds, strict=True)), state=state, key=key)
+
+        def new_seed() -> Any:
+            return tf.random.uniform((), maxval=2**63 - 1, dtype=tf.int64) if plan.random else tf.zeros((), tf.int64)
 
         root = tf.Module()
         root.weights = [
@@ -65,13 +69,15 @@ def write(model: StoredModel, path: Any, *, outputs: Any = None) -> None:
         def trace(constraints: set[str], bounds: set[str]) -> Any:
             converted = jax2tf.convert(
                 run,
-                polymorphic_shapes=[None, [", ".join(map(str, spec.shape)) for spec in specs.values()]],
+                polymorphic_shapes=[None, [", ".join(map(str, spec.shape)) for spec in specs.values()], None],
                 polymorphic_constraints=sorted(constraints),
                 with_gradient=False,
                 native_serialization_platforms=_PLATFORMS,
             )
             serve = tf.function(
-                lambda *feeds: converted(list(root.weights), list(feeds)), input_signature=signature, autograph=False
+                lambda *feeds: converted(list(root.weights), list(feeds), new_seed()),
+                input_signature=signature,
+                autograph=False,
             )
             with tracing_errors(specs, _ADVICE), symbolic_sizes(bounds):
                 return serve.get_concrete_function()

@@ -1,6 +1,6 @@
 """Convolutions and their transposes. They take their precision from the graph's `precision` option."""
 
-from jax import lax
+from jax import export, lax
 
 from sdjax.ir.errors import ArgumentError
 from sdjax.ops.context import xp
@@ -61,6 +61,9 @@ def _convolve(
     need_channels(x, weights, groups, filters.shape[-1], inputs * groups, layout)
     window = window_of(len(kernel), tuple(kernel), *sliding)
     pads = window.fitted(x, layout)
+    if any(export.is_symbolic_dim(count) for pair in pads for count in pair):  # which a convolution does not take
+        x = lax.pad(x, xp.zeros((), x.dtype), [(*pair, 0) for pair in layout.spread(pads, (0, 0))])
+        pads = ((0, 0),) * len(pads)
     result = lax.conv_general_dilated(x, filters, window.stride, pads, None, window.dilation, _axes(layout), groups)
     return _biased(result, bias, layout)
 

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
+from jax.core import max_dim
 
 from sdjax.ir.enums import Choice
 from sdjax.ir.errors import ArgumentError
@@ -119,13 +120,14 @@ class Window(NamedTuple):
             return self.padding
         if self.padding is PaddingMode.CAUSAL:
             return tuple((reach - 1, 0) for reach in self.reach)
-        totals = [max(r - 1 - (n - 1) % s, 0) for n, r, s in zip(sizes, self.reach, self.stride, strict=True)]
+        axes = zip(sizes, self.reach, self.stride, strict=True)
+        totals = [max_dim(r - 1 - (n - 1) % s, 0) for n, r, s in axes]  # a size may be a symbol
         return tuple((total // 2, total - total // 2) for total in totals)
 
     def counts(self, sizes: Ints) -> Ints:
         """How many windows fit along each axis of an image of these sizes."""
         axes = zip(sizes, self.pads(sizes), self.reach, self.stride, strict=True)
-        return tuple(max((n + sum(pad) - reach) // s + 1, 0) for n, pad, reach, s in axes)
+        return tuple(max_dim((n + sum(pad) - reach) // s + 1, 0) for n, pad, reach, s in axes)
 
     def fitted(self, x: Array, layout: Layout) -> Pairs:
         """The padding around `x`. Raises unless a window fits."""

@@ -3,6 +3,7 @@
 from enum import auto
 from typing import Any
 
+import jax
 import numpy as np
 
 from sdjax.ir.dtypes import kind_of
@@ -165,6 +166,12 @@ def clamped(start: int | None, stop: int | None, step: int | None, size: int) ->
         raise Problem(ArgumentError, "cannot slice with a step of 0")
     if start is stop is None and step in (None, 1):  # the size may be a symbol
         return slice(None)
+    if any(map(jax.export.is_symbolic_dim, (start, stop, size))):  # in a program that is exported with open axes
+        far = 2**31 - 1
+        start, stop = (
+            n if n is None or jax.export.is_symbolic_dim(n) else max(-far, min(n, far)) for n in (start, stop)
+        )
+        return slice(start, None if stop == (far if (step or 1) > 0 else -far) else stop, step)
     picked = range(size)[start:stop:step]
     if len(picked) <= 1:
         return slice(picked[0], picked[0] + 1) if picked else slice(0, 0)
