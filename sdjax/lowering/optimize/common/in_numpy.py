@@ -61,6 +61,8 @@ def _is_plain(equation: Equation) -> bool:
     dtypes = {atom.aval.dtype for atom in (*equation.invars, *equation.outvars)}
     if name not in _ARITHMETIC or result.size > _MOST_COMPUTED or not dtypes <= _DTYPES:
         return False
+    if name == "mul" and len(dtypes) > 1:  # it has an `out_dtype`
+        return False
     return result.dtype == np.float32 or name == "eq" or (name != "div" and np.dtype(np.float32) not in dtypes)
 
 
