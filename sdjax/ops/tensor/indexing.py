@@ -1,5 +1,6 @@
 """Picking elements out of a tensor. Negative indices count from the end; others out of range are errors."""
 
+from collections.abc import Callable
 from enum import auto
 from typing import Any
 
@@ -166,11 +167,10 @@ def clamped(start: int | None, stop: int | None, step: int | None, size: int) ->
         raise Problem(ArgumentError, "cannot slice with a step of 0")
     if start is stop is None and step in (None, 1):  # the size may be a symbol
         return slice(None)
-    if any(map(jax.export.is_symbolic_dim, (start, stop, size))):  # in a program that is exported with open axes
+    is_symbol: Callable[[Any], bool] = jax.export.is_symbolic_dim
+    if any(map(is_symbol, (start, stop, size))):  # in a program that is exported with open axes
         far = 2**31 - 1
-        start, stop = (
-            n if n is None or jax.export.is_symbolic_dim(n) else max(-far, min(n, far)) for n in (start, stop)
-        )
+        start, stop = (n if n is None or is_symbol(n) else max(-far, min(n, far)) for n in (start, stop))
         return slice(start, None if stop == (far if (step or 1) > 0 else -far) else stop, step)
     picked = range(size)[start:stop:step]
     if len(picked) <= 1:

@@ -20,7 +20,6 @@ rule("check_numerics")(lambda b, x, message: x)
 rule("assert_all")(lambda b, condition, message: condition)
 rule("non_negative")(lambda b, indices: indices)
 rule("switch")(lambda b, x, predicate, when: x)
-rule("cast_like")(lambda b, x, like: cast(b, x, like.dtype))
 rule("assign", "overwrite")(lambda b, x, y: b.expand(y, b.shape(x)) if y else x)
 rule("shapes_of")(lambda b, inputs: [b.shape(x) for x in inputs])
 rule("size")(lambda b, x: b.constant(b.count(x)))
@@ -47,6 +46,11 @@ def cast(b: Idioms, x: Wire, dtype: DType | None) -> Wire:
     if b.opset < 9:  # which has no Where
         return clipped.to(dtype)
     return b.where(x < float(beyond), clipped.to(dtype), b.where(b("IsNaN", x), b.constant(0, dtype), limits.max))
+
+
+@rule()
+def cast_like(b: Idioms, x: Wire, like: Wire) -> Wire:
+    return cast(b, x, like.dtype)
 
 
 @rule()
