@@ -6,12 +6,16 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import sdjax
 
 OPT_IN = {"large", "torch", "tensorflow", "java"}  # marks of the tests that run only if -m names them
 marks_in_force = None  # the names of the running test's marks, which conftest.py sets
+needs_newest_onnx = pytest.mark.skipif(
+    onnx.defs.onnx_opset_version() < 29, reason="an older onnx lacks these cases, or its reference has them wrong"
+)
 
 
 def missing(reason):

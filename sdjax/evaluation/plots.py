@@ -1,6 +1,6 @@
 """Pictures of results. Only these need matplotlib, and they import it when they are called."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import import_module
 from typing import Any
 
@@ -19,7 +19,7 @@ def plot_epochs(lines: Mapping[str, tuple[Any, Any]], quantity: str, ax: Any) ->
     drawn = [ax.plot(x, y, marker="." if len(x) <= _MOST_MARKED else None)[0] for x, y in lines.values()]
     ax.set(xlabel="epoch", ylabel=_literal(quantity))
     ax.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
-    ax.legend(drawn, list(map(_literal, lines)))
+    _legend(ax, drawn, lines)
     return ax
 
 
@@ -31,7 +31,7 @@ def plot_roc(curves: Mapping[str, tuple[Any, Any]], ax: Any) -> Any:
     ax.set(xlabel="false positive rate", ylabel="true positive rate", aspect="equal")
     ax.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
     if 0 < len(curves) <= _MOST_IN_LEGEND:
-        ax.legend(drawn, list(map(_literal, curves)), loc="lower right")
+        _legend(ax, drawn, curves, loc="lower right")
     return ax
 
 
@@ -60,6 +60,12 @@ def _axes(ax: Any) -> Any:
     except ImportError:
         raise UnsupportedError("plots need matplotlib: pip install 'sdjax[plot]'.") from None
     return pyplot.subplots(layout="constrained")[1]
+
+
+def _legend(ax: Any, lines: Sequence[Any], names: Iterable[str], **options: Any) -> None:
+    """The names are set afterwards, since matplotlib before 3.10 leaves out those that start with an underscore."""
+    for text, name in zip(ax.legend(lines, ["line"] * len(lines), **options).get_texts(), names, strict=True):
+        text.set_text(_literal(name))
 
 
 def _literal(text: str) -> str:

@@ -1,6 +1,7 @@
 """What the tests of kernels share."""
 
 import contextlib
+import inspect
 import re
 
 import jax
@@ -68,7 +69,8 @@ def assert_matches_twin(op, arrays, **attributes):
 
 def lowered(function, platform, *args):
     """The StableHLO of a function for a platform that need not be present."""
-    device = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", None, "cuda")
+    named = {"platform": "cuda"} if "platform" in inspect.signature(jax.sharding.AbstractDevice).parameters else {}
+    device = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", None, **named)
     mesh = jax.sharding.AbstractMesh((1,), ("x",), (jax.sharding.AxisType.Auto,), abstract_device=device)
     unchecked = [jax.export.DisabledSafetyCheck.custom_call(target) for target in (TRITON, MOSAIC_GPU)]
     with jax.sharding.use_abstract_mesh(mesh) if platform == "cuda" else contextlib.nullcontext():

@@ -20,6 +20,8 @@ from sdjax.runtime.executable import recording
 from sdjax.runtime.explain import ExplainedNode
 from tests.optimize.comparing import assert_near, assert_same_as_unoptimised, normal, unoptimised
 
+IS_FIRST_JAX = jax.__version_info__ == (0, 10, 0)
+
 
 def native(sd, feeds, outputs=None):
     return {name for name in sd.explain(feeds, outputs).rewrites if name.startswith("native ")}
@@ -71,7 +73,11 @@ def test_any_dot_general_of_any_views(compare, seed):
         (jax.nn.hard_swish, "hard_swish"),
         (jax.nn.gelu, "gelu_tanh"),
         (lambda x: jax.nn.gelu(x, approximate=False), "gelu"),
-        (lambda x: x * (lax.erf(x / np.float32(2**0.5)) + 1) * 0.5, "gelu"),
+        pytest.param(
+            lambda x: x * (lax.erf(x / np.float32(2**0.5)) + 1) * 0.5,
+            "gelu",
+            marks=pytest.mark.xfail(IS_FIRST_JAX, reason="XLA's own erf(-inf) is not -1"),
+        ),
         # These only look like one.
         (lambda x: x * (lax.erf(x * 0.7) + 1) * 0.5, None),
         (lambda x: jnp.where(x > 0, x, 0), None),  # gives 0 for NaN
@@ -163,6 +169,7 @@ def test_attention_op(best_isa, key_heads, mask, causal):
 
 
 @pytest.mark.parametrize("mapped", [False, True])
+@pytest.mark.xfail(IS_FIRST_JAX, reason="its matmul transposes a batch of 1, so attention takes three kernels")
 def test_attention_reads_a_cache_of_shared_heads_where_it_lies(best_isa, mapped):
     """As PyTorch exports it: repeated heads, scaled keys, and a guard for queries that see no key."""
     rng = np.random.default_rng(0)

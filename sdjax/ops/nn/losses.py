@@ -243,7 +243,7 @@ def sparse_softmax_cross_entropy(logits: Float, labels: Index) -> Array:
     """Cross entropy over the last axis against class numbers: one loss for each example, not reduced."""
     positions = class_positions(labels, logits)
     log_p = jax.nn.log_softmax(rounded(widened(logits)))
-    picked = xp.take_along_axis(log_p, positions, -1, mode="fill", wrap_negative_indices=False)
+    picked = xp.take_along_axis(log_p, xp.where(positions < 0, logits.shape[-1], positions), -1, mode="fill")
     return -picked[..., 0].astype(logits.dtype)
 
 

@@ -14,6 +14,7 @@ from onnx.backend.test.case.node import collect_testcases
 
 from sdjax.importers.onnx import backend
 from tests.importers.onnx.making import node
+from tests.support import needs_newest_onnx
 
 
 def node_tests():
@@ -97,6 +98,7 @@ def bounded_caches(request):
         jax.clear_caches()
 
 
+@needs_newest_onnx
 def test_every_known_failure_is_a_test():
     assert [pattern for pattern in XFAILS if not any(re.fullmatch(pattern, test.name) for test in TESTS)] == []
 

@@ -10,6 +10,7 @@ from onnx.reference import ReferenceEvaluator
 import sdjax
 from tests.importers.onnx import layer_drawings
 from tests.importers.onnx.making import model, node, run_in_onnxruntime
+from tests.support import needs_newest_onnx
 
 
 def one_node(op, opset, operands, results, attributes):
@@ -247,6 +248,7 @@ def test_packed_heads_match_separate_ones():
         ),
     ]
 )
+@needs_newest_onnx
 def test_what_onnxruntime_lacks_matches_the_reference_evaluator(description):
     proto, feeds = one_node(*description)
     for ours, theirs in zip(run(*description), ReferenceEvaluator(proto).run(None, feeds), strict=True):

@@ -18,6 +18,7 @@ import sdjax
 from sdjax.ops.quantized.ggml_blocks import FORMATS
 from tests.importers.onnx.making import model, node, run_in_onnxruntime
 from tests.ops.harness import bools, floats, ints, positive
+from tests.support import needs_newest_onnx
 
 MS = "com.microsoft"
 Level = onnxruntime.GraphOptimizationLevel
@@ -276,6 +277,7 @@ def test_long_products_of_extreme_codes_are_exact(x_dtype, y_dtype):
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=() if n == "q4_k" else pytest.mark.full) for n in FORMATS])
+@needs_newest_onnx
 def test_ggml_formats_against_onnxs_reference(name):
     elements, size, _ = FORMATS[name]
     proto, feeds = one_node(
