@@ -33,7 +33,7 @@ x, y, w = sd.placeholder("x", (None,)), sd.placeholder("y", (None,)), sd.var("w"
     "edited": f"{CELL_ID}\nloss = sd.loss.huber_loss(y, x * w)\nsd.loss_variables == [loss.name]",
     "taken": "try:\n    sd.var('w', 2.0)\nexcept sdjax.GraphError as error:\n    print(error)",
     "bar": """sd.training_config = sdjax.TrainingConfig(sdjax.train.Sgd(0.01), features="x", labels="y")
-data = [(np.ones(2), np.ones(2))] * 3
+data = [(np.ones(2), np.zeros(2))] * 3
 history = sd.fit(data, epochs=2, listeners=sdjax.listeners.ProgressBarListener())""",
     "slowly": SLOWLY,
     "compiling": "_ = (x + 1).eval({'x': [1]})",
