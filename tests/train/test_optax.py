@@ -13,8 +13,7 @@ from tests.support import assert_close, batches, classifier, every, variables_of
 
 DATA = batches(count=3)
 RATED = """adabelief adadelta adafactor adagrad adam adamax adamaxw adamw adan amsgrad fromage lamb lars lion nadam
-novograd optimistic_adam_v2 optimistic_gradient_descent radam rmsprop rprop sign_sgd sm3 yogi"""
-RATED += " signum" * hasattr(optax, "signum")  # the lowest optax lacks it
+novograd optimistic_adam_v2 optimistic_gradient_descent radam rmsprop rprop sign_sgd signum sm3 yogi"""
 CONTRIB = "acprop ademamix adopt cocob dadapt_adamw dog dowg madgrad momo momo_adam muon prodigy"
 ADAM, SGD, MASK = optax.adam(0.1), optax.sgd(0.1), {"w": True, "b": False}
 UPDATERS = {
@@ -47,8 +46,12 @@ UPDATERS = {
     "no extra arguments": lambda: optax.GradientTransformationExtraArgs(
         SGD.init, lambda g, state, params=None: SGD.update(g, state, params)
     ),
-    **{name: functools.partial(getattr(optax, name), 0.1) for name in RATED.split()},
-    **{name: functools.partial(getattr(contrib, name), 0.1) for name in CONTRIB.split()},
+    **{
+        name: functools.partial(getattr(module, name), 0.1)
+        for module, names in ((optax, RATED), (contrib, CONTRIB))
+        for name in names.split()
+        if name not in ("signum", "madgrad") or hasattr(module, name)  # the lowest optax lacks these two
+    },
 }
 NEED_THE_LOSS = {"backtracking", "zoom", "polyak", "momo", "momo_adam"}
 

@@ -100,9 +100,25 @@ def heads(x, count):
     return x.reshape(*x.shape[:2], count, -1).swapaxes(1, 2)
 
 
+def lstm(x, w, r, b):
+    """ONNX's, forwards. The lowest onnx's reference gives no cell state."""
+    h, c, outputs = *np.zeros((2, 1, x.shape[1], r.shape[2]), x.dtype), []
+    for step in x:
+        i, o, f, g = np.split(step @ w[0].T + h @ r[0].T + sum(np.split(b[0], 2)), 4, -1)
+        c = special.expit(f) * c + special.expit(i) * np.tanh(g)
+        outputs.append(h := special.expit(o) * np.tanh(c))
+    return np.stack(outputs), h, c
+
+
 def recurrent(name, op, gates, results, **options):
     operands = floats(3, 2, 2), *(floats(2, gates * 3, n, low=-0.5, high=0.5) for n in (2, 3)), floats(2, gates * 6) / 4
-    reference = spec(op, results=results, direction="bidirectional", hidden_size=3)
+    forward = lstm if op == "LSTM" else spec(op, results=results, hidden_size=3)
+
+    def reference(x, *weights):
+        """A direction at a time, which is all that the lowest onnx's reference can do."""
+        (y, *states), (back, *others) = (forward(x[:: 1 - 2 * n], *(w[n : n + 1] for w in weights)) for n in range(2))
+        return [np.concatenate([y, back[::-1]], 1), *map(np.concatenate, zip(states, others, strict=True))]
+
     return case(name, reference, *operands, direction="bidirectional", **options)
 
 
