@@ -413,12 +413,15 @@ class _Rebatcher(Rows):
         return regions.structural(self.builder, node.op, inputs, node.attrs, len(node.outputs), node.origin, None, made)
 
     def _until_settled(self, build: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
+        outer = self.source, self.origin
         while True:  # each turn gives one more variable a layout
             try:
                 with self.new.transaction():
                     return build()
             except _Again:
                 continue
+            finally:  # a body's own tensors cannot give the number of rows outside it
+                self.source, self.origin = outer
 
     def _joined(self, layouts: list[Layout | None], results: Sequence[Value]) -> list[Value]:
         """The results in their layouts. One that has rows for the first time sets its own."""
@@ -479,4 +482,17 @@ class _Rebatcher(Rows):
                 tensors.append(Tensor(value, layout))
             return tensors
 
+        def may_have_rows(old: Value) -> bool:
+            found = type_of(self.old, old)
+            return not found.is_list and (found.shape or ())[:1] == (self.batch,) and self._is_uniform(old, Layout(0))
+
+        try:
+            return self._until_settled(build)
+        except Blocked:
+            # A state that starts alike in all rows, as zeros do, may meet them before a step shows that it has rows.
+            late = [n for n, old in enumerate(init) if self.batch > 1 and not layouts[n] and may_have_rows(old)]
+            if not late:
+                raise
+        for n in late:
+            layouts[n] = Layout(0)
         return self._until_settled(build)
