@@ -43,6 +43,8 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "convert_element_type": lambda x, **_: x,
     "broadcast_in_dim": _broadcast,
 }
+_MIXING = ("eq", "select_n", "convert_element_type")  # the others take operands of their result's dtype
+_RULES = _MOVES | _ARITHMETIC
 _DTYPES = set(map(np.dtype, ("bool", "int8", "uint8", "int32", "float32")))
 _MOST_COMPUTED = 1 << 16  # elements. XLA computes more without the arrays in between.
 _REVERSIBLE = ("transpose", "concatenate", "rev", "reshape", "optimization_barrier", "squeeze", pack_p.name)
@@ -61,7 +63,7 @@ def _is_plain(equation: Equation) -> bool:
     dtypes = {atom.aval.dtype for atom in (*equation.invars, *equation.outvars)}
     if name not in _ARITHMETIC or result.size > _MOST_COMPUTED or not dtypes <= _DTYPES:
         return False
-    if name == "mul" and len(dtypes) > 1:  # it has an `out_dtype`
+    if len(dtypes) > 1 and name not in _MIXING:  # it has an `out_dtype`
         return False
     return result.dtype == np.float32 or name == "eq" or (name != "div" and np.dtype(np.float32) not in dtypes)
 
@@ -72,7 +74,7 @@ def run_in_numpy(trace: Trace, arrays: Sequence[Any], dtype: Any = None) -> list
     known = trace.constants | dict(zip(trace.inputs, arrays, strict=True))
     for equation in trace.equations:
         operands = [np.asarray(x.val if is_literal(x) else known[x], dtype or x.aval.dtype) for x in equation.invars]
-        rule, (result,) = (_MOVES | _ARITHMETIC)[equation.primitive.name], equation.outvars
+        rule, (result,) = _RULES[equation.primitive.name], equation.outvars
         known[result] = (
             np.asarray(rule(*operands, **equation.params))
             .astype(dtype or result.aval.dtype, copy=False)
