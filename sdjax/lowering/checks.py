@@ -7,12 +7,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from sdjax.ir.dtypes import is_float, kind_of
 from sdjax.ir.errors import DTypeError, OutOfRangeError
 from sdjax.ir.graph import Node, Value
+from sdjax.kernels.native.hints import is_hinting
 from sdjax.ops.context import Requirement, offender
 from sdjax.ops.problems import Problem
+
+# Sizes. XLA's CPU compiler splits a plain reduction of over 32 elements in two kernels, each 15 ms to compile.
+_ONE_PASS = range(33, 1 << 12)
 
 
 @jax.tree_util.register_dataclass
@@ -31,9 +36,7 @@ class Check:
 
     @staticmethod
     def of(requirement: Requirement, node: Node, feed: Value | None) -> "Check":
-        values = requirement.values
-        extremes = jnp.stack([values.min(), values.max()]) if feed is None else None
-        return Check(extremes, feed, node, requirement[1:])
+        return Check(_extremes(requirement.values) if feed is None else None, feed, node, requirement[1:])
 
     def holds(self) -> jax.Array:
         """Whether computed indices are in range, evaluated on the device."""
@@ -42,6 +45,22 @@ class Check:
         if jax.export.is_symbolic_dim(high):
             return (self.extremes[0] >= jnp.asarray(low)) & (self.extremes[1] < jnp.asarray(high))
         return (self.extremes[0] >= max(low, limits.min)) & (self.extremes[1] <= min(high - 1, limits.max))
+
+
+def _extremes(values: Any) -> jax.Array:
+    if is_hinting() and kind_of(values.dtype) in "iu" and values.size in _ONE_PASS:
+        return _in_one_pass(values)
+    return jnp.stack([values.min(), values.max()])
+
+
+@jax.jit
+def _in_one_pass(values: jax.Array) -> jax.Array:
+    def both(a: Any, b: Any) -> Any:
+        return lax.min(a[0], b[0]), lax.max(a[1], b[1])
+
+    limits = jnp.iinfo(values.dtype)
+    starts = np.asarray(limits.max, values.dtype), np.asarray(limits.min, values.dtype)
+    return jnp.stack(lax.reduce((values, values), starts, both, range(values.ndim)))
 
 
 @jax.tree_util.register_dataclass

@@ -33,7 +33,7 @@ class Repeats:
     def apply(self, op: Op, node: Node, operands: Sequence[Any], context: Context) -> Sequence[Any]:
         """As `apply`, for a node of the device."""
         is_plain = op is OPS[op.name] and op.name not in CUSTOM  # a choice of kernel is noted for each node
-        if op.name in _CHEAP or op.random or not is_plain or not all(types := [*map(_describe, operands)]):
+        if op.name in _CHEAP or op.random or not is_plain or not all(types := [*map(describe, operands)]):
             return apply(op, node.params, node.attrs, operands, context)
         key = op.name, node.params, repr(node.attrs), context.training, context.differentiated, *types
         traced = {n: x for n, x in enumerate(operands) if isinstance(x, jax.core.Tracer)}
@@ -53,7 +53,7 @@ class Repeats:
         return results
 
 
-def _describe(x: Any) -> tuple[Any, ...] | None:
+def describe(x: Any) -> tuple[Any, ...] | None:
     """All that a rule can know about an operand. None if that is too much."""
     if isinstance(x, jax.core.Tracer):
         return (jax.typeof(x),) if x.to_concrete_value() is None else None  # a run op by op must not compile

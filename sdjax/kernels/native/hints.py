@@ -27,6 +27,11 @@ def hinting(enabled: bool, rounding: bool = False) -> Iterator[None]:
         _rounding.reset(tokens[1])
 
 
+def is_hinting() -> bool:
+    """Whether the program is traced for the native kernels, so that only XLA's CPU compiler will see it."""
+    return _enabled.get()
+
+
 def may_round() -> bool:
     """Whether the program is traced for the native kernels, including those that round differently from lax."""
     return _rounding.get()
