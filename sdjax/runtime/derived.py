@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import jax
@@ -64,9 +64,13 @@ class _Derivation:
     def is_reversible(self) -> bool:
         return is_reversible(self.trace)
 
+    @cached_property
+    def suits_numpy(self) -> bool:
+        return suits_numpy(self.trace)
+
     def runs_in_numpy(self, weights: Sequence[Any]) -> bool:
         on_cpu = getattr(weights[0].device, "platform", None) == "cpu"  # on a mesh, `device` is a sharding
-        return on_cpu and suits_numpy(self.trace)
+        return on_cpu and self.suits_numpy
 
     def __call__(self, weights: list[Any]) -> Any:
         trace = self.trace
@@ -133,16 +137,18 @@ class DerivedArguments:
         return found
 
     @contextmanager
-    def preparing(self, weights: Any) -> Iterator[None]:
-        """A block that compiles, while another thread makes what `examples` left."""
+    def preparing(self, weights: Any) -> Iterator[Callable[[], Any]]:
+        """A block that compiles, while another thread makes what `examples` left.
+
+        The block starts that thread with the function that it gets, once XLA takes over. Before, both need the GIL.
+        """
         if sum(weights[at[0]].size for memo, at in self.parts if memo and not memo.sources) < _LEAST_FOR_THREAD:
             self.of(weights)
-            yield
+            yield lambda: None
             return
         with ThreadPoolExecutor(1, "sdjax-packing") as pool:
-            done = pool.submit(self.of, weights)
-            yield
-            done.result()
+            yield (start := cache(partial(pool.submit, self.of, weights)))
+            start().result()
 
     def _restore(self, weights: list[Any]) -> None:
         for memo, at in self.parts:

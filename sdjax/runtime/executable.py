@@ -92,6 +92,7 @@ def compile_function(
     With `ahead`, XLA compiles on another thread, which the first call waits for.
     """
     derived, values, store = None, weights.values if weights else (), weights.store if weights else None
+    build = partial(_compile, options=options)
     with jax.enable_x64(True), ExitStack() as stack:
         if options.target is not None:
             with show_progress("tracing"), noting() as notes:
@@ -106,25 +107,24 @@ def compile_function(
                 derived = weights.derived.arguments(hoisted, values, partial(compile_function, options=plain), store)
                 stored, arguments = arguments[0], (derived.examples(arguments[0]), *arguments[1:])
                 if not ahead:
-                    stack.enter_context(derived.preparing(stored))
+                    build = partial(build, meanwhile=stack.enter_context(derived.preparing(stored)))
         if store and not derived:
             arguments = (store.on_device(values), *arguments[1:])
         if donate and _calls_python(jax.jit(function).trace(*arguments).jaxpr):
             # A callback may raise. The state must then be intact, and no failed result may have taken its place.
-            undonated = _compile(function, arguments, (), options, out_shardings)
+            undonated = build(function, arguments, (), out_shardings=out_shardings)
             return Executable(lambda *arguments: jax.block_until_ready(undonated(*arguments)), derived)
         if options.layout is None and len(jax.tree.leaves(arguments)) > partition.MOST_ARGUMENTS:
-            compile_part = partial(_compile, options=options)
-            return Executable(partition.compile_in_parts(function, arguments, donate, compile_part), derived)
+            return Executable(partition.compile_in_parts(function, arguments, donate, build), derived)
         if keep_memory and options.target and _bytes_computed(function, arguments) >= workspace.LEAST_BYTES:
 
             def with_spares(function: Callable[..., Any], arguments: Sequence[Any]) -> Callable[..., Any]:
-                return _compile(function, arguments, (*donate, len(arguments) - 1), options, keep_unused=True)
+                return build(function, arguments, (*donate, len(arguments) - 1), keep_unused=True)
 
             compiled = workspace.compile_with_workspace(function, arguments, options.target, with_spares, bool(donate))
             if compiled:
                 return Executable(compiled, derived)
-        return Executable(_compile(function, arguments, donate, options, out_shardings, ahead=ahead), derived)
+        return Executable(build(function, arguments, donate, out_shardings=out_shardings, ahead=ahead), derived)
 
 
 def _bytes_computed(function: Callable[..., Any], arguments: Sequence[Any]) -> int:
@@ -153,6 +153,7 @@ def _compile(
     out_shardings: Any = None,
     keep_unused: bool = False,
     ahead: bool = False,
+    meanwhile: Callable[[], Any] = lambda: None,
 ) -> Callable[..., Any]:
     placing = {} if out_shardings is None else {"out_shardings": out_shardings}
     if isinstance(options.layout, Layout):
@@ -168,6 +169,7 @@ def _compile(
     with show_progress("compiling"):
         traced = jitted.trace(*arguments)
         lowered = traced.lower()
+        meanwhile()
         for programs in _recorders.lists:
             programs.append(Program(traced.fun_name, traced.jaxpr, lowered))
         if ahead and options.disk_cache is None and not needs_jit:
