@@ -25,7 +25,9 @@ class ReadAhead(UserDict[Value, Any]):
         self._descriptors: dict[tuple[int, int], int] = {}
         self._reads: dict[int, tuple[Future[None], Callable[[], None]]] = {}  # by the id of the memory
 
-    def start(self, file: BinaryIO, status: os.stat_result, offset: int, size: int, what: str) -> memoryview | None:
+    def start(
+        self, file: BinaryIO, status: os.stat_result, offset: int, size: int, what: str, *, huge: bool = True
+    ) -> memoryview | None:
         """Memory that will hold a range of a file. None if the caller should read it now."""
         if size < LEAST_BYTES or not hasattr(os, "preadv"):
             return None
@@ -34,7 +36,7 @@ class ReadAhead(UserDict[Value, Any]):
                 return None
             self._descriptors[identity] = os.dup(file.fileno())
             self._stack.callback(os.close, self._descriptors[identity])
-        data = aligned_empty(size, populate=False).data
+        data = aligned_empty(size, populate=False, huge=huge).data
         read = partial(_fill, data, self._descriptors[identity], offset, what)
         self._reads[id(owner_of(data))] = self._pool.submit(read), read
         return data.toreadonly()

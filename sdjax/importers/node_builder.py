@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sdjax.formats.limits import Budget
-from sdjax.importers.dataflow.values import constant
+from sdjax.importers.values import constant
 from sdjax.ir.dtypes import HostArray
 from sdjax.ir.graph import IF, SCAN, WHILE, Region, Value, VariableType
 from sdjax.ir.origin import Origin

@@ -14,7 +14,7 @@ from sdjax.formats.limits import Budget
 from sdjax.importers.dataflow.loops import Draft
 from sdjax.importers.dataflow.nodes import Block, Branch, FlowNode, Loop, Passing, Ref
 from sdjax.importers.dataflow.state import State, Variable, Write, checks_of, joined, variables_of
-from sdjax.importers.dataflow.values import branch_node
+from sdjax.importers.values import branch_node
 from sdjax.ir.errors import ModelFileError, UnsupportedError
 from sdjax.ir.graph import Region, Value
 from sdjax.ir.origin import Origin

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from sdjax.importers.dataflow.values import as_list, constant, is_settled, operands
+from sdjax.importers.values import as_list, constant, is_settled, operands
 from sdjax.ir.copying import rewired
 from sdjax.ir.graph import SCAN, WHILE, Node, Region, Value, VariableType, ancestors, skip_identity
 from sdjax.ir.origin import Origin

@@ -19,6 +19,7 @@ LEAST_DETACHED = 1 << 12  # bytes
 _GRAPH, _INITIALIZER, _FLOAT_DATA, _RAW_DATA = 7, 5, 4, 9
 _VARINT, _DELIMITED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}  # wire types
 _WINDOW, _LONGEST_HEADER = 1 << 13, 20
+_READ_DURING_IMPORT = 1 << 27  # bytes. Huge pages cannot speed that up, and waiting for them stalls the import too.
 _MOST_FIELDS = 1 << 20  # a damaged file can have a field in every two bytes, which Python would take minutes to walk
 
 
@@ -123,7 +124,10 @@ class _Walk:
         number, field, content, stop = next(self._large_fields(start, end, within=LEAST_DETACHED), (0, 0, 0, 0))
         if number not in (_RAW_DATA, _FLOAT_DATA):
             return _Part("tensor", start, end)
-        data = self._status and self._ahead.start(self._file, self._status, content, stop - content, self._label)
+        data, status = None, self._status
+        if status:
+            huge = status.st_size > _READ_DURING_IMPORT
+            data = self._ahead.start(self._file, status, content, stop - content, self._label, huge=huge)
         if data is None:
             self._file.seek(content)
             data = read_aligned(self._file, stop - content).data

@@ -12,10 +12,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from sdjax.importers.dataflow import FlowNode, Ref
-from sdjax.importers.dataflow.values import operands
 from sdjax.importers.tensorflow.library import CALLS, Body, Library, tensor_ref
 from sdjax.importers.tensorflow.registry import RULES, TfBuilder
 from sdjax.importers.tensorflow.tensors import read_tensor
+from sdjax.importers.values import operands
 from sdjax.ir.dtypes import is_float
 from sdjax.ir.graph import GRADIENT, Value, VariableType, skip_identity
 from sdjax.ops.regions import structural

@@ -13,7 +13,6 @@ from flatbuffers import flexbuffers
 from sdjax.formats.flatbuffer import Record, load_schema
 from sdjax.formats.limits import Budget
 from sdjax.formats.refusals import MALFORMED, reason, refuse_attributes
-from sdjax.importers.dataflow.values import as_list
 from sdjax.importers.tflite import rules as _rules  # noqa: F401  (importing them registers them)
 from sdjax.importers.tflite.registry import RULES, LiteBuilder, LiteRule, Reads
 from sdjax.importers.tflite.tensors import (
@@ -27,6 +26,7 @@ from sdjax.importers.tflite.tensors import (
     shape_of,
 )
 from sdjax.importers.tflite.variables import Variables
+from sdjax.importers.values import as_list
 from sdjax.ir.dtypes import FLOAT32, DType, is_float
 from sdjax.ir.errors import ModelFileError, UnsupportedError, printable
 from sdjax.ir.graph import Graph, Value, VariableType, skip_identity

@@ -5,6 +5,7 @@ changed. `CXX` names the compiler and `CXXFLAGS` adds flags. It imports nothing 
 """
 
 import argparse
+import functools
 import hashlib
 import importlib.util
 import os
@@ -40,6 +41,7 @@ def jaxlib_headers() -> Path:
     return Path(spec.origin).parent / "include"
 
 
+@functools.cache
 def source_digest() -> str:
     """A part of each library's name, so that one built from other sources is never loaded."""
     return hashlib.sha256(b"".join(path.read_bytes() for path in _sources("*.h", "*.cc"))).hexdigest()[:12]

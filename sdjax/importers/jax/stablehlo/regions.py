@@ -6,10 +6,10 @@ from typing import Any
 
 from jax import lax
 
-from sdjax.importers.dataflow.values import is_settled
 from sdjax.importers.jax.stablehlo.builder import Block, HloBuilder, name_of, rule
 from sdjax.importers.jax.stablehlo.rules import ELEMENTWISE, SPECIAL, index_numbers, padding_pairs, primitive_of
 from sdjax.importers.jax.translation import is_open
+from sdjax.importers.values import is_settled
 from sdjax.ir.dtypes import BOOL, INT64, is_float
 from sdjax.ir.graph import Value
 

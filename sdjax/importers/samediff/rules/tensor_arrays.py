@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from sdjax.importers.dataflow.state import Variable
-from sdjax.importers.dataflow.values import as_list
 from sdjax.importers.samediff.flat import Family
 from sdjax.importers.samediff.registry import JavaBuilder, rule
+from sdjax.importers.values import as_list
 from sdjax.ir.dtypes import DType
 from sdjax.ir.errors import UnsupportedError
 from sdjax.ir.graph import Value

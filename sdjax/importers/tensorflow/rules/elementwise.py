@@ -4,8 +4,8 @@ import functools
 
 import numpy as np
 
-from sdjax.importers.dataflow.values import is_settled
 from sdjax.importers.tensorflow.registry import TfBuilder, rule, same_as
+from sdjax.importers.values import is_settled
 from sdjax.ir.dtypes import STRING, DType, is_float, kind_of
 from sdjax.ir.errors import UnsupportedError
 from sdjax.ir.graph import Value

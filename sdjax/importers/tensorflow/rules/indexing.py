@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from sdjax.formats.refusals import choice
-from sdjax.importers.dataflow.values import is_settled, operands
 from sdjax.importers.rule_tables import with_attributes_of
 from sdjax.importers.tensorflow.registry import TfBuilder, rule
+from sdjax.importers.values import is_settled, operands
 from sdjax.ir.dtypes import DType
 from sdjax.ir.errors import UnsupportedError
 from sdjax.ir.graph import Value, skip_identity

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sdjax.importers.dataflow.values import as_list, is_settled
 from sdjax.importers.tensorflow.registry import INT32, TfBuilder, rule
+from sdjax.importers.values import as_list, is_settled
 from sdjax.ir.dtypes import DType
 from sdjax.ir.graph import Value
 from sdjax.ir.types import MAX_RANK, Shape

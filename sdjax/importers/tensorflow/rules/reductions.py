@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import ml_dtypes
 
-from sdjax.importers.dataflow.values import operands
 from sdjax.importers.tensorflow.registry import INT32, TfBuilder, rule, same_as
+from sdjax.importers.values import operands
 from sdjax.ir.dtypes import INT64, DType, is_float, kind_of
 from sdjax.ir.errors import UnsupportedError
 from sdjax.ir.graph import Value

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from sdjax.formats.refusals import choice
-from sdjax.importers.dataflow.values import operands
 from sdjax.importers.tensorflow import rules as _rules  # noqa: F401  (importing them registers them)
 from sdjax.importers.tensorflow.registry import RULES as TENSORFLOW_RULES
 from sdjax.importers.tflite.registry import LiteBuilder, rule, same_as
+from sdjax.importers.values import operands
 from sdjax.ir.errors import UnsupportedError
 from sdjax.ir.graph import Value
 
