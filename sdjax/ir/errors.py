@@ -35,6 +35,10 @@ class NonFiniteError(SdjaxError, FloatingPointError):
     """An op gave NaN or infinity in a run that was asked to look for them."""
 
 
+class OutOfMemoryError(SdjaxError, MemoryError, RuntimeError):
+    """Training needs more memory than the device has."""
+
+
 class GraphError(SdjaxError, ValueError):
     """The graph cannot do, or cannot become, what was asked."""
 

@@ -22,7 +22,7 @@ from sdjax.lowering.optimize.target import MESH, Job, Target, noting
 from sdjax.lowering.optimize.trace import Trace, flatten, is_optimisable, size_in_bytes
 from sdjax.lowering.options import CompileOptions
 from sdjax.lowering.plan import Plan
-from sdjax.runtime import disk_cache, partition, workspace
+from sdjax.runtime import disk_cache, donation, partition, workspace
 from sdjax.runtime.derived import DerivedArguments, DerivedWeights, within_share
 from sdjax.runtime.progress import show_progress
 from sdjax.runtime.sharding import Layout
@@ -42,6 +42,7 @@ class Executable:
     plan: Plan | None = None
     folded: dict[Value, Any] = field(default_factory=dict)  # what the host computed while it was traced
     feed_checks: Sequence[Check] = ()  # if it donates, the host checks these before the call
+    needs_backup: bool = False  # it donates what must not be lost, and no call has yet succeeded
 
     def __call__(self, weights: Sequence[Any], *arguments: Any) -> Any:
         return self.function(self.derived.of(weights) if self.derived else weights, *arguments)
@@ -59,7 +60,20 @@ class StatefulExecutable:
     state: Any
 
     def __call__(self, *arguments: Any) -> Any:
+        if self.executable.needs_backup:
+            return self._first_call(arguments)
         self.state, results = self.executable(self.weights, self.state, *arguments)
+        return results
+
+    def _first_call(self, arguments: Sequence[Any]) -> Any:
+        """Wait for the call, and put the state back if it fails. Later ones need the same memory."""
+        restore = donation.back_up(self.state)
+        try:
+            self.state, results = jax.block_until_ready(self.executable(self.weights, self.state, *arguments))
+        except BaseException:
+            self.state = restore() if donation.is_lost(self.state) else self.state
+            raise
+        self.executable.needs_backup = False
         return results
 
 
@@ -85,14 +99,16 @@ def compile_function(
     out_shardings: Any = None,
     keep_memory: bool = False,
     ahead: bool = False,
+    check_room: bool = False,
 ) -> Executable:
     """Optimise and compile `function` for arguments of these types, with JAX's 64-bit types on.
 
     With `keep_memory`, a function with much temporary memory keeps that between calls.
     With `ahead`, XLA compiles on another thread, which the first call waits for.
+    With `check_room`, a CPU program that cannot get its memory is refused.
     """
     derived, values, store = None, weights.values if weights else (), weights.store if weights else None
-    build = partial(_compile, options=options)
+    build = partial(_compile, options=options, check_room=check_room)
     with jax.enable_x64(True), ExitStack() as stack:
         if options.target is not None:
             with show_progress("tracing"), noting() as notes:
@@ -110,8 +126,8 @@ def compile_function(
                     build = partial(build, meanwhile=stack.enter_context(derived.preparing(stored)))
         if store and not derived:
             arguments = (store.on_device(values), *arguments[1:])
-        if donate and _calls_python(jax.jit(function).trace(*arguments).jaxpr):
-            # A callback may raise. The state must then be intact, and no failed result may have taken its place.
+        if donate and _calls_foreign_code(jax.jit(function).trace(*arguments).jaxpr):
+            # It may fail on any data. The state must then be intact, and no failed result may have taken its place.
             undonated = build(function, arguments, (), out_shardings=out_shardings)
             return Executable(lambda *arguments: jax.block_until_ready(undonated(*arguments)), derived)
         if options.layout is None and len(jax.tree.leaves(arguments)) > partition.MOST_ARGUMENTS:
@@ -133,9 +149,12 @@ def _bytes_computed(function: Callable[..., Any], arguments: Sequence[Any]) -> i
     return sum(size_in_bytes(var) for equation in equations for var in equation.outvars)
 
 
-def _calls_python(jaxpr: Any) -> bool:
+def _calls_foreign_code(jaxpr: Any) -> bool:
+    """Whether it calls Python, or a native kernel that is not sdjax's own."""
     return any(
-        each.primitive.name.endswith("callback") or any(map(_calls_python, jaxprs_in_params(each.params)))
+        each.primitive.name.endswith("callback")
+        or (each.primitive.name == "ffi_call" and not each.params["target_name"].startswith("sdjax_"))
+        or any(map(_calls_foreign_code, jaxprs_in_params(each.params)))
         for each in jaxpr.eqns
     )
 
@@ -154,6 +173,7 @@ def _compile(
     keep_unused: bool = False,
     ahead: bool = False,
     meanwhile: Callable[[], Any] = lambda: None,
+    check_room: bool = False,
 ) -> Callable[..., Any]:
     placing = {} if out_shardings is None else {"out_shardings": out_shardings}
     if isinstance(options.layout, Layout):
@@ -178,6 +198,8 @@ def _compile(
             compiled = lowered.compile()
         else:
             compiled = disk_cache.compiled(options.disk_cache, traced.jaxpr, lowered, arguments)
+    if check_room:
+        donation.require_room(compiled)
     if needs_jit:
         compiled = jitted
     elif all(leaf.dtype.itemsize <= 4 for leaf in jax.tree.leaves(arguments)):

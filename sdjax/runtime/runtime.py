@@ -309,8 +309,9 @@ class Runtime:
         return results
 
     def commit(self, effects: Effects, feeds: Mapping[Value, Any]) -> None:
-        """Store what a run assigned, unless one of its checks fails."""
+        """Store what a run assigned, unless it fails, or one of its checks does."""
         verify(effects.checks, feeds)
+        jax.block_until_ready([update.array for update in effects.updates])
         self.weights.commit(effects.updates)
 
     def on_device(self) -> AbstractContextManager[Any]:

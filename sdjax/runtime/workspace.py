@@ -17,6 +17,7 @@ import numpy as np
 from sdjax.kernels.native import calls, library
 from sdjax.lowering.optimize.target import Target
 from sdjax.lowering.optimize.trace import size_in_bytes, variables
+from sdjax.runtime.donation import is_lost
 
 LEAST_BYTES, MOST_BYTES = 24 << 20, 2 << 30  # in all. malloc itself keeps a smaller block for the next call.
 SMALLEST_BYTES, _MOST_BUFFERS = 64 << 10, 1024
@@ -64,11 +65,11 @@ def compile_with_workspace(
     def run(*arguments: Any) -> Any:
         with _lock:
             spares = _kept.pop(program, None)
-        if spares is None or not (is_step or _are_idle(spares)):
+        if spares is None or not _are_usable(spares, is_step):
             _make_room()
             devices = (x.device for x in jax.tree.leaves(arguments) if isinstance(x, jax.Array))
             with jax.default_device(next(devices, jax.default_device.value)):
-                spares = allocate()
+                spares = jax.block_until_ready(allocate())  # so that a failure here consumes no argument
         results, spares = program(*arguments, spares)
         with _lock:
             _kept[program] = spares
@@ -77,12 +78,9 @@ def compile_with_workspace(
     return run
 
 
-def _are_idle(spares: Sequence[Any]) -> bool:
-    """Whether their last call has succeeded. Otherwise the next would wait for it, and inherit its error."""
-    try:
-        return spares[0].is_ready() and spares[0].block_until_ready() is not None
-    except jax.errors.JaxRuntimeError:
-        return False
+def _are_usable(spares: Sequence[Any], is_step: bool) -> bool:
+    """The next call would wait for their last one, as a step does anyway, and inherit its error."""
+    return not is_lost(spares[0]) if spares[0].is_ready() else is_step
 
 
 def _make_room() -> None:

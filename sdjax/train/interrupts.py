@@ -1,38 +1,45 @@
-"""Deferring Ctrl-C while a step has donated the old weights and not yet stored the new ones."""
+"""Deferring Ctrl-C and other signals while a step has donated the old weights and not yet stored the new ones."""
 
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import FrameType
+from typing import Any
+
+# Schedulers announce the end of a job with the others, whose handlers then save the model or raise.
+_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGALRM", "SIGUSR1", "SIGUSR2")
+_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 
 class InterruptGuard:
-    """While `installed`, a SIGINT that arrives inside `with guard:` takes effect at the block's end."""
+    """While `installed`, the Python handler of a signal that arrives inside `with guard:` runs at the block's end."""
 
     def __init__(self) -> None:
         self._holding = False
-        self._held: list[FrameType | None] = []
+        self._held: dict[int, Callable[[], Any]] = {}
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        previous = signal.getsignal(signal.SIGINT)
-        if not callable(previous) or threading.current_thread() is not threading.main_thread():
-            yield  # Python delivers signals to the main thread alone
-            return
-        self._previous = previous
-        signal.signal(signal.SIGINT, self._handle)
+        replaced = []
         try:
+            # Python delivers signals to the main thread alone.
+            for number in _SIGNALS if threading.current_thread() is threading.main_thread() else ():
+                if callable(previous := signal.getsignal(number)):
+                    replaced.append((number, previous, own := partial(self._handle, previous)))
+                    signal.signal(number, own)
             yield
         finally:
-            if signal.getsignal(signal.SIGINT) == self._handle:  # unless a listener has set its own
-                signal.signal(signal.SIGINT, previous)
+            for number, previous, own in replaced:
+                if signal.getsignal(number) is own:  # unless a listener has set another
+                    signal.signal(number, previous)
 
-    def _handle(self, number: int, frame: FrameType | None) -> None:
+    def _handle(self, previous: Callable[..., Any], number: int, frame: FrameType | None) -> None:
         if self._holding:
-            self._held.append(frame)
+            self._held.setdefault(number, partial(previous, number, frame))
         else:
-            self._previous(number, frame)
+            previous(number, frame)
 
     def __enter__(self) -> None:
         self._holding = True
@@ -40,5 +47,7 @@ class InterruptGuard:
     def __exit__(self, *exception: object) -> None:
         self._holding = False
         if self._held:
-            frame, self._held = self._held[0], []
-            self._previous(signal.SIGINT, frame)
+            held, self._held = self._held, {}
+            with ExitStack() as stack:  # each runs, even if another raises
+                for handler in reversed(held.values()):
+                    stack.callback(handler)

@@ -73,7 +73,7 @@ class TrainingLoop:
         validation_means: list[dict[str, float]] = []
         validation_times: list[float] = []
         began = time.perf_counter()
-        with self.trainer.guard.installed(), training.running():
+        with self.trainer.guard.installed(), self.trainer.explaining_failures(), training.running():
             for epoch in range(epochs):
                 start = time.perf_counter()
                 training.notify("epoch_start", self._at())

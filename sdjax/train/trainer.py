@@ -1,7 +1,8 @@
 """Running training steps on a graph, and keeping the state that outlives a call of `fit`."""
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any, cast
@@ -10,13 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdjax.ir.errors import SdjaxError
+from sdjax.ir.errors import GraphError, OutOfMemoryError, SdjaxError
 from sdjax.ir.graph import Value, VariableType
 from sdjax.listeners.losses import Loss
 from sdjax.lowering.checks import verify
 from sdjax.lowering.effects import Update
 from sdjax.lowering.plan import KEY, TAPE, Plan
 from sdjax.runtime.debug.op_by_op import OpByOp
+from sdjax.runtime.donation import is_lost
 from sdjax.runtime.executable import Executable, StatefulExecutable, Weights, compile_function
 from sdjax.runtime.feeds import key_data, prepare
 from sdjax.runtime.runtime import Call, Runtime
@@ -206,7 +208,7 @@ class Trainer:
             function: Callable[..., Any] = programs.update
             buffers, rest = state.buffers, list(arguments)
             if watch.wants_updates:
-                buffers, (updates, values, due) = compute_updates()
+                buffers, (updates, values, due) = jax.block_until_ready(compute_updates())
                 for value in variables if due else ():
                     updates[value.name] = watch.report_update(value, updates[value.name])
                 function, rest = programs.apply_updates, [updates]
@@ -215,11 +217,39 @@ class Trainer:
             executable = self._executable(plain, programs, function, (weights, donated, *rest), donated, donate=True)
             run, self._bound = StatefulExecutable(executable, weights, donated), None
             with self.guard:
-                reported = run(*rest)
+                try:
+                    reported = run(*rest)
+                except BaseException:
+                    self._store(state, (run.state[0], run.state[1] if buffers is state.buffers else state.buffers))
+                    raise
                 self._store(state, run.state)
                 runtime.weights.commit(assigned)
                 config.iteration_count += 1
         return values if reported is None else reported
+
+    @contextmanager
+    def explaining_failures(self) -> Iterator[None]:
+        """Say what a failure on the device has left of the weights."""
+        try:
+            yield
+        except (RuntimeError, ValueError) as error:
+            if isinstance(error, SdjaxError) and not isinstance(error, OutOfMemoryError):
+                raise
+            with self.runtime.lock:
+                if is_lost([*self.runtime.graph.arrays.values(), self.state and self.state.buffers]):
+                    self._pending.clear()
+                    self.set_state(self._inactive)
+                    self.progress = None
+                    raise GraphError(
+                        "a step failed while it was updating the weights in place, so they and the updater's state "
+                        f"are lost. Load a checkpoint, or call load_weights, to go on. The cause: {error}"
+                    ) from error
+            if isinstance(error, OutOfMemoryError) or str(error).startswith("RESOURCE_EXHAUSTED"):
+                raise OutOfMemoryError(
+                    "fit ran out of memory, and the weights are those of the last finished step. Call it again with "
+                    f"smaller batches, and maybe the config's accumulation_steps= or remat=True. The cause: {error}"
+                ) from error
+            raise
 
     def validate(self, losses: Losses, batch: Feeds, watch: Watch | None) -> Any:
         """The losses on one batch, with no update."""
@@ -407,7 +437,8 @@ class Trainer:
         else:
             arguments = *self._arguments(programs.frozen, state), runtime.weights.feeds(call.plan, call.feeds)
             backward = self._executable(call, programs, programs.backward, arguments)
-            (values, grads, probes, activations, effects), finite = backward(*arguments)
+            (values, grads, probes, activations, effects), flag = backward(*arguments)
+            finite = bool(flag)  # this raises if the program failed, before its results can reach the weights
             verify(effects.checks, call.feeds)
             watch.report_activations(activations)
             by_value = {v: grads[v.name] for v in variables} | dict(zip(programs.probed, probes, strict=True))
@@ -438,9 +469,16 @@ class Trainer:
             weights, donated = Weights(programs.frozen, runtime.derived), (1,) if donate else ()
             keeps = function == programs.step and not call.options.remat
             compiled = compile_function(
-                function, arguments, call.options, weights, donate=donated, out_shardings=shardings, keep_memory=keeps
+                function,
+                arguments,
+                call.options,
+                weights,
+                donate=donated,
+                out_shardings=shardings,
+                keep_memory=keeps,
+                check_room=programs.platform == "cpu",
             )
-            return replace(compiled, feed_checks=programs.feed_checks)
+            return replace(compiled, feed_checks=programs.feed_checks, needs_backup=donate)
 
         optimizer, guarded = programs.optimizer, programs.check_finite and function == programs.step
         purpose = function.__name__, optimizer.options, optimizer.losses, programs.packing.key, programs.probed, guarded
