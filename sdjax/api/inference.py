@@ -12,7 +12,7 @@ import numpy as np
 
 from sdjax.api.execution import listeners_for, on_mesh, own_listeners, run
 from sdjax.api.names import Name, Names, flatten_names, keyed, name_of, read_feeds, requested, resolve
-from sdjax.api.training import training_loop
+from sdjax.api.training import paired, training_loop
 from sdjax.evaluation import EvaluationRecord
 from sdjax.ir.dtypes import HostArray
 from sdjax.ir.errors import ArgumentError, FeedError, ShapeError
@@ -21,8 +21,9 @@ from sdjax.listeners.evaluations import fill, read_evaluations, record_of
 from sdjax.listeners.protocol import At, Operation
 from sdjax.train.batches import Batch, Roles, read_batch
 from sdjax.train.config import TrainingConfig
+from sdjax.train.frames import check_frames
 from sdjax.train.listener_set import read_listeners
-from sdjax.train.sources import Source
+from sdjax.train.sources import Source, is_listed_pair
 from sdjax.train.updaters import NoOp
 
 if TYPE_CHECKING:
@@ -114,7 +115,7 @@ def evaluate(
         config = sd._training_config or TrainingConfig(NoOp())
         listener_set = listeners_for(sd, [read_listeners(listeners), own_listeners(sd)], Operation.EVALUATION)
         with _on_mesh(sd, mesh):
-            source = Source(data, sd._graph, "data", 1, batch_size)
+            source = Source(paired(sd, data), sd._graph, "data", 1, batch_size)
             return training_loop(sd, lambda: config).evaluate(source, listener_set)
     if isinstance(variable, Mapping) and evaluations:
         raise ArgumentError("evaluate takes a dict of evaluations, or a variable and its evaluations, not both.")
@@ -130,6 +131,7 @@ def evaluate(
         for each in requests:
             fill(each, sd, batch, by_name[each.variable])
 
+    data = tuple(data) if is_listed_pair(data, sd._graph) else data  # an array alone has no labels
     _run_batches(
         sd, data, tuple(wanted.values()), Operation.EVALUATION, accumulate, batch_size, listeners, mesh, labels
     )
@@ -150,6 +152,8 @@ def _run_batches(
     source, roles = Source(data, sd._graph, "data", 1, batch_size, lone_array=True, labels=labels), _roles(sd, outputs)
     listener_set = listeners_for(sd, [read_listeners(listeners), own_listeners(sd)], operation)
     iterates, seen = operation is Operation.INFERENCE, 0  # as in Java, evaluation has no iteration callbacks
+    if source.uncut is not None:
+        check_frames(read_batch(source.uncut, roles, partial(name_of, sd._graph)), sd._graph)
     with _on_mesh(sd, mesh), listener_set.running():
         for item, waited in _timed(source.epoch()):
             batch, at = read_batch(item, roles, partial(name_of, sd._graph)), At(0, seen, operation)

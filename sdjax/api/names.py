@@ -13,7 +13,7 @@ from sdjax.ir.errors import ArgumentError, DTypeError, FeedError, GraphError
 from sdjax.ir.graph import IF, Graph, Value, VariableType, bodies
 from sdjax.ops.inference import type_of
 from sdjax.runtime.feeds import unknown_feed
-from sdjax.train.frames import by_column, is_frame
+from sdjax.train.frames import by_column, check_columns, is_frame
 
 if TYPE_CHECKING:
     from sdjax.api.samediff import SameDiff
@@ -92,6 +92,8 @@ def read_feeds(graph: Graph, feeds: Feeds) -> dict[Value, Any]:
         value = graph.get(name := key if type(key) is str else name_of(graph, key))
         if value is None or not (value.kind is _PLACEHOLDER or value.feed_type):
             raise unknown_feed(name, [value.name for value in graph.of_kind(_PLACEHOLDER)])
+        if value.columns:
+            check_columns(value, data)
         fed[value] = data
     return fed
 

@@ -27,7 +27,7 @@ from sdjax.train.optimizer import Missing, Optimizer
 from sdjax.train.progress import EpochProgress
 from sdjax.train.pure_step import TrainState, assigned_by, pure_step
 from sdjax.train.snapshot import Snapshot
-from sdjax.train.sources import Source, is_one_batch
+from sdjax.train.sources import Source, is_listed_pair, is_one_batch
 
 if TYPE_CHECKING:
     from sdjax.api.samediff import SameDiff
@@ -81,6 +81,7 @@ def fit(
     if seed is not None and not shuffle:
         raise ArgumentError("seed= is for shuffle=True. The graph's own seed decides its random ops.")
     order = (sd.seed if seed is None else count(seed, "seed", least=0)) if flag(shuffle, "shuffle") else None
+    data, validation = paired(sd, data), paired(sd, validation)
     source = Source(data, sd._graph, "data", epochs, batch_size, seed=order, drop_last=drop_last)
     if validation is not None:
         size = batch_size if is_one_batch(validation) or is_frame(validation) else None
@@ -93,6 +94,14 @@ def fit(
     sd._trainer.check_finite = None if check_finite is None else flag(check_finite, "check_finite")
     with on_mesh(sd, mesh, sharding, batch_axis, local_batches):
         return loop.run(source, epochs, validation, frequency, [own_listeners(sd), read_listeners(listeners)])
+
+
+def paired(sd: SameDiff, data: Any) -> Any:
+    """`[x, y]` as `(x, y)`, where the loss needs labels, so that these cannot be two batches."""
+    labels = sd._training_config.labels if sd._training_config else ()
+    if not (labels and is_listed_pair(data, sd._graph)):
+        return data
+    return tuple(data) if any(v.name in labels for v in sd._runtime.plan(loss_values(sd)).placeholders) else data
 
 
 def training_loop(

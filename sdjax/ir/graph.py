@@ -42,6 +42,7 @@ class Value:
     paths: tuple[str, ...] = ()  # for a stored tensor: its parameter's name and its modules in the source model
     role: str | None = None  # "weight", "fixed" or "penalty", if recorded; otherwise it is inferred from its uses
     held: bool = False  # a running statistic of a frozen batch norm, which therefore runs in inference mode
+    columns: tuple[str, ...] = ()  # for a placeholder: those of the data frame that `fit` fed it as a matrix
 
     @property
     def stored(self) -> bool:

@@ -104,6 +104,11 @@ def _parts(batch: Any, roles: Any) -> Sequence[Any]:
     if not isinstance(batch, tuple | list):
         if len(roles.features) == 1 and is_array(batch):
             return (batch,), None, None, None
+        if is_array(batch):
+            raise FeedError(
+                "a batch is a dict by placeholder name, or (features, labels), not one array. A list holds batches, so "
+                "the arrays of one go in a tuple: fit((x, y)), fit(((x1, x2), y)) or fit([(x1, y1), (x2, y2)])."
+            )
         raise FeedError(f"a batch is a dict by placeholder name, or (features, labels), not a {type(batch).__name__}.")
     if len(batch) not in (1, 2, 3):
         raise FeedError(

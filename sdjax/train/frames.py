@@ -1,11 +1,11 @@
 """Data frames as data: pandas', Polars' and any other that has `columns` and converts to an array."""
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
 
-from sdjax.ir.errors import FeedError
+from sdjax.ir.errors import FeedError, listing
 from sdjax.ir.graph import Graph, Value, VariableType
 
 
@@ -35,6 +35,33 @@ def by_column(data: Any, graph: Graph, labels: Container[Any] = ()) -> Any:
         elif name in labels:
             columns[name] = np.asarray(data[name])
     return columns or data
+
+
+def check_columns(value: Value, data: Any) -> None:
+    """Refuse a frame that has a column elsewhere than `fit` had it: as a matrix, it is read by position."""
+    names = _names(data)
+    if len(names) != len(value.columns) or names == value.columns:
+        return
+    known = set(value.columns)
+    if moved := [name for name, old in zip(names, value.columns, strict=True) if name != old and name in known]:
+        raise FeedError(
+            f"the data frame for {value.name!r} has {listing(moved)} elsewhere than in training, whose columns were "
+            f"{listing(value.columns, 32)}. Select them in that order, or give frame.to_numpy() if this one is meant."
+        )
+
+
+def check_frames(batch: Mapping[str, Any], graph: Graph, *, remember: bool = False) -> None:
+    """`check_columns` for a batch by placeholder name. With `remember`, later frames must follow this one."""
+    for name, data in batch.items():
+        if type(data) is not np.ndarray and (names := _names(data)) and (value := graph.get(name)):
+            check_columns(value, data)
+            if remember:
+                value.columns = names
+
+
+def _names(data: Any) -> tuple[str, ...]:
+    names = tuple(data.columns) if is_frame(data) else ()
+    return tuple(map(str, names)) if all(isinstance(name, str) for name in names) else ()
 
 
 def _has_rows(column: Any) -> bool:

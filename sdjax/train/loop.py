@@ -23,6 +23,7 @@ from sdjax.runtime.feeds import prepare
 from sdjax.train.batch_weights import BatchWeights
 from sdjax.train.batches import Batch, own_copy, read_batch
 from sdjax.train.config import TrainingConfig
+from sdjax.train.frames import check_frames
 from sdjax.train.listener_set import ListenerSet
 from sdjax.train.progress import EpochProgress, fingerprint
 from sdjax.train.sources import Source, grouped, prefetched
@@ -129,7 +130,7 @@ class TrainingLoop:
 
     def _train_epoch(self, data: Source, listener_set: ListenerSet, last: bool) -> EpochProgress:
         """Train on what is left of this epoch."""
-        batches = self._batches(data)
+        batches = self._batches(data, remember=True)
         first = next(batches)
         config, old, layout = self.config(), self.trainer.progress, self.trainer.runtime.weights.layout
         progress = EpochProgress(
@@ -163,11 +164,15 @@ class TrainingLoop:
             )
         return progress
 
-    def _batches(self, data: Source) -> Iterator[Batch]:
-        empty = True
+    def _batches(self, data: Source, remember: bool = False) -> Iterator[Batch]:
+        empty, graph = True, self.trainer.runtime.graph
+        if data.uncut is not None:
+            check_frames(read_batch(data.uncut, self.config(), self.name_of), graph, remember=remember)
         for item in data.epoch(self.trainer.epochs(self.config())):
             empty = False
-            yield read_batch(item, self.config(), self.name_of, training=True)
+            batch = read_batch(item, self.config(), self.name_of, training=True)
+            check_frames(batch, graph, remember=remember)
+            yield batch
         if empty:
             raise FeedError(f"{data.role} gave no batch in epoch {self.config().epoch_count}.")
 

@@ -28,6 +28,9 @@ class Source:
         batch_size: Cut arrays into batches along their first axis. Without it, arrays are one batch.
         seed: Shuffle the rows, in an order that follows from this and the epoch.
         lone_array: Whether one array is a batch. In training, it is more likely a mistake.
+
+    Attributes:
+        uncut: The data as one batch, if it has frames, whose column names its batches have lost.
     """
 
     def __init__(
@@ -46,6 +49,7 @@ class Source:
         self._by_column = functools.partial(by_column, graph=graph, labels=labels)
         data = self._by_column(data)
         self.role, self._seed, self._rows = role, seed, 0
+        self.uncut: Any = None
         self._size = None if batch_size is None else count(batch_size, "batch_size")
         if is_frame(data) and not lone_array:
             wanted = listing(value.name for value in graph.of_kind(VariableType.PLACEHOLDER))
@@ -89,7 +93,7 @@ class Source:
                 f"with batch_size=, {self.role} must be arrays: (features, labels), a dict or a DataSet. "
                 f"A {type(data).__name__} of batches needs no batch_size."
             )
-        lengths: set[int] = set()
+        lengths, frames = set[int](), list[Any]()
 
         def read(part: Any) -> Any:
             try:
@@ -97,13 +101,16 @@ class Source:
             except (TypeError, ValueError, RuntimeError) as error:
                 raise FeedError(f"{self.role} has a part that cannot be read as an array: {error}") from None
             lengths.update(array.shape[:1])
+            frames.extend([part] if is_frame(part) else [])
             return np.asarray(array) if isinstance(array, jax.Array) else array
 
-        data = _mapped(read, data)
+        arrays = _mapped(read, data)
+        if frames:
+            self.uncut = _mapped(lambda part: part if is_frame(part) else read(part), data)
         if len(lengths) != 1:
             raise FeedError(f"the arrays of {self.role} must have one number of rows, but have {sorted(lengths)}.")
         (self._rows,) = lengths
-        return data
+        return arrays
 
     def _cut(self, size: int, epoch: int) -> Iterator[Any]:
         order = None if self._seed is None else np.random.default_rng([self._seed, epoch]).permutation(self._rows)
@@ -119,6 +126,11 @@ def is_one_batch(data: Any) -> bool:
         return False
     # ((x1, x2), y) is one batch, and ((x, y), (x, y)) is two.
     return any(is_array(part) or _is_nested_list(part) for part in (data[0], data[-1]))
+
+
+def is_listed_pair(data: Any, graph: Graph) -> bool:
+    """Whether it is `[features, labels]`, supposing that an array alone cannot be a batch."""
+    return type(data) is list and len(data) == 2 and is_array(data[1]) and by_column(data[1], graph) is data[1]
 
 
 def _is_nested_list(part: Any) -> bool:

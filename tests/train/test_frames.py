@@ -75,3 +75,58 @@ def test_labels_may_be_columns_of_mixed_types():
     found = RegressionEvaluation()
     found.eval(pd.DataFrame({"sold": [True, False], "price": [3.0, 1.0]}), np.zeros((2, 2)))
     assert found.mean_absolute_error() == 1.25
+
+
+def regression():
+    sd = sdjax.SameDiff()
+    sd.outputs = guess = (sd.placeholder("x", (None, 3)) @ sd.var("w", np.arange(6, dtype="f").reshape(3, 2))).rename(
+        "guess"
+    )
+    sd.loss.mean_squared_error(sd.placeholder("y", (None, 2)), guess)
+    sd.training_config = sdjax.TrainingConfig(optax.sgd(0.1), features="x", labels="y")
+    return sd
+
+
+X, Y = pd.DataFrame(PIXELS, columns=["r", "g", "b"]), pd.DataFrame({"low": AGE, "high": PRICE})
+
+
+@pytest.mark.parametrize("size", [None, 8])
+def test_columns_must_be_where_fit_had_them(size, tmp_path):
+    sd, mixed = regression(), X[["g", "r", "b"]]
+    sd.fit((X, Y), batch_size=size)
+    sd.save(tmp_path / "model.sdjax")
+    for call in (
+        lambda: sd(mixed),
+        lambda: sd(X.set_axis(["g", "b", "new"], axis=1)),
+        lambda: sd.predict(mixed, batch_size=size),
+        lambda: sd.evaluate((mixed, Y), batch_size=size),
+        lambda: sd.evaluate((X, Y[["high", "low"]]), "guess", RegressionEvaluation(), batch_size=size),
+        lambda: sd.fit([(X, Y), (mixed, Y)]),
+        lambda: sd.fit({"x": mixed, "y": Y}, batch_size=size),
+        lambda: regression().fit((X, Y), validation=(mixed, Y), batch_size=size),
+        lambda: sd.dup().output({"x": mixed}),
+        lambda: sdjax.load(tmp_path / "model.sdjax")(mixed),
+    ):
+        with pytest.raises(sdjax.FeedError, match="elsewhere than in training"):
+            call()
+    for same in (X, X.to_numpy(), pd.DataFrame(PIXELS), X.add_prefix("scaled_")):
+        np.testing.assert_allclose(sd(same), PIXELS @ sd.state_dict()["w"], atol=1e-5)
+
+
+def test_features_and_labels_may_come_in_a_list():
+    expected, x, y = regression(), X.to_numpy(), Y.to_numpy()
+    history, sd = expected.fit((x, y), validation=(x, y)), regression()
+    assert sd.fit([x, y], validation=[X, Y]).to_table() == history.to_table()
+    assert sd.evaluate([x, y]) == expected.evaluate((x, y))
+    found = sd.evaluate([x, y], "guess", RegressionEvaluation()).get_value("mse")
+    assert found == pytest.approx(np.mean((x @ sd.state_dict()["w"] - y) ** 2), rel=1e-5)
+    with pytest.raises(sdjax.FeedError, match=r"fit\(\(x, y\)\)"):
+        model().fit([x, y])
+
+
+def test_two_arrays_are_two_batches_where_no_label_is_needed():
+    sd = sdjax.SameDiff()
+    (sd.placeholder("x", (None, 3)) * sd.var("w", 1.0)).mean().mark_as_loss()
+    sd.training_config = sdjax.TrainingConfig(optax.sgd(0.1), features="x")
+    sd.fit([PIXELS, PIXELS])
+    assert sd.state_dict()["w"] == pytest.approx(1 - 0.2 * PIXELS.mean())

@@ -154,6 +154,7 @@ def _value(record: Record, body: object) -> Value:
         paths=tuple(record["paths"]),
         role=record["role"],
         held=record["held"],
+        columns=tuple(record["columns"]),
     )
 
 

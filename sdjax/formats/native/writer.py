@@ -104,6 +104,7 @@ class _Graph:
             "paths": value.paths or None,
             "role": value.role,
             "held": value.held,
+            "columns": value.columns or None,
         }
 
     def _node(self, node: Node) -> Record:
