@@ -1,7 +1,9 @@
-"""Memory for weights on the host."""
+"""Memory on the host: for weights, and for the many small objects of a graph or a trace."""
 
+import gc
 import mmap
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import numpy as np
 
@@ -38,3 +40,19 @@ def owner_of(array: object) -> object:
 def is_mapped(array: object) -> bool:
     """Whether an array is a view of a file."""
     return isinstance(owner := owner_of(array), mmap.mmap) and memoryview(owner).readonly
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A short block that makes many objects and keeps them, so that Python would search them for cycles in vain.
+
+    Those searches took a fifth of a language model's start. Of several threads, the one that paused it resumes it.
+    """
+    if not gc.isenabled():
+        yield
+        return
+    try:
+        gc.disable()
+        yield
+    finally:
+        gc.enable()

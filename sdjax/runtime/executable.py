@@ -13,6 +13,7 @@ from jax.extend.core import jaxprs_in_params
 
 from sdjax.ir.dtypes import bit_width
 from sdjax.ir.graph import Value
+from sdjax.ir.memory import collector_paused
 from sdjax.kernels.native.hints import hinting
 from sdjax.lowering.checks import Check
 from sdjax.lowering.effects import Update
@@ -143,6 +144,7 @@ def compile_function(
         return Executable(build(function, arguments, donate, out_shardings=out_shardings, ahead=ahead), derived)
 
 
+@collector_paused()
 def _bytes_computed(function: Callable[..., Any], arguments: Sequence[Any]) -> int:
     """A bound on its temporary memory. JAX keeps this trace for when the function is compiled."""
     equations = jax.jit(function).trace(*arguments).jaxpr.eqns
@@ -187,8 +189,9 @@ def _compile(
         jax.__version_info__ < (0, 12) and any(bit_width(leaf.dtype) < 8 for leaf in jax.tree.leaves(arguments))
     )
     with show_progress("compiling"):
-        traced = jitted.trace(*arguments)
-        lowered = traced.lower()
+        with collector_paused():
+            traced = jitted.trace(*arguments)
+            lowered = traced.lower()
         meanwhile()
         for programs in _recorders.lists:
             programs.append(Program(traced.fun_name, traced.jaxpr, lowered))
@@ -233,6 +236,7 @@ def traceable(function: Callable[..., Any]) -> Executable:
     return Executable(jax.jit(function), traceable=True)
 
 
+@collector_paused()
 def optimised(
     function: Callable[..., Any],
     arguments: Sequence[Any],

@@ -143,3 +143,17 @@ def test_a_forked_child_raises_where_it_would_hang():
         finally:
             os._exit(refused)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == len(calls)
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_tracing_leaves_the_collector_as_it_was(enabled):
+    sd = sdjax.SameDiff()
+    y = sd.placeholder("x", (None,)).reshape((2, 2))
+    (gc.enable if enabled else gc.disable)()
+    try:
+        with pytest.raises(sdjax.ShapeError):
+            y.eval({"x": np.ones(3, np.float32)})
+        assert y.eval({"x": np.ones(4, np.float32)}).sum() == 4
+        assert gc.isenabled() is enabled
+    finally:
+        gc.enable()

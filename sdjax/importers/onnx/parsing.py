@@ -12,6 +12,7 @@ from sdjax.formats.read_ahead import ReadAhead, reading_ahead
 from sdjax.formats.source import MAX_BYTES, ModelSource, check_size, read_aligned
 from sdjax.ir.errors import ModelFileError
 from sdjax.ir.graph import Graph
+from sdjax.ir.memory import collector_paused
 from sdjax.ir.stored import StoredModel
 
 LEAST_DETACHED = 1 << 12  # bytes
@@ -38,7 +39,7 @@ def read(
     memory_map: bool = False,
     overrides: Any = None,
 ) -> StoredModel:
-    with reading_ahead(graph := Graph()) as ahead:
+    with collector_paused(), reading_ahead(graph := Graph()) as ahead:
         parsed = parse(source, ahead) if source.parsed is None else Parsed(source.parsed, {}, 0)
         from sdjax.importers.onnx.model import translate
 
