@@ -16,7 +16,7 @@ from sdjax.kernels.native import on_host
 from sdjax.ops.context import resolve_sizes, widened
 from sdjax.ops.geometry import axes_from, one_axis
 from sdjax.ops.image.nms import ordered_corners
-from sdjax.ops.math.reductions import merge_axes, summable, unmerge_axes
+from sdjax.ops.math.reductions import merge_axes, reduce_mean, reduce_sum, summable, unmerge_axes
 from sdjax.ops.registry import Op
 from sdjax.ops.signature import Axes, Ints, Size
 from sdjax.ops.tensor import conversion, indexing
@@ -27,10 +27,11 @@ _RULES: dict[str, _Rule] = {}
 PORTABLE = frozenset(
     [
         *("relu", "relu6", "leaky_relu", "softplus", "gather_nd", "embedding_lookup", "one_hot"),
-        *("argmax", "argmin", "reduce_mean"),
+        *("argmax", "argmin"),
     ]
 )
 _NATIVE = ("roi_align", "non_max_suppression", "non_max_suppression_v3", "batched_non_max_suppression")
+_SHORT_SUM = 256  # so few float32 terms can be added one by one
 
 
 def numpy_rule(op: Op, isa: str = "") -> _Rule | None:
@@ -80,11 +81,25 @@ def cast(x: Any, dtype: DType) -> Any:
 _RULES["cast_like"] = lambda x, like: cast(x, like.dtype)
 
 
+def _summing(function: _Rule) -> _Rule:
+    """Along all but the last axis NumPy keeps a running sum, which in float32 is 1% off after a million terms."""
+
+    def rule(x: Any, *args: Any, **kwargs: Any) -> Any:
+        if x.dtype.kind != "f" or x.size <= _SHORT_SUM:
+            return function(x, *args, **kwargs)
+        return function(x.astype(np.float64, copy=False), *args, **kwargs).astype(x.dtype)
+
+    return rule
+
+
+_RULES.update(reduce_sum=_summing(reduce_sum), reduce_mean=_summing(reduce_mean))
+
+
 @_rule
 def softmax(x: Any, axis: int, *, trailing: bool) -> HostArray:
     axes, wide = axes_from(x, axis) if trailing else one_axis(x, axis), widened(x)
     powers = np.exp(wide - wide.max(axes, keepdims=True, initial=-math.inf))
-    return (powers / powers.sum(axes, keepdims=True)).astype(x.dtype, copy=False)
+    return (powers / powers.sum(axes, np.float64, keepdims=True).astype(powers.dtype)).astype(x.dtype, copy=False)
 
 
 @_rule

@@ -86,6 +86,17 @@ def test_ties_and_special_values_go_as_in_xla(op):
                 np.testing.assert_array_equal(found, np.asarray(expected[result.name]), strict=True)
 
 
+@pytest.mark.parametrize("op", ["reduce_sum", "reduce_mean", "softmax"])
+def test_a_long_sum_along_the_first_axis_does_not_drift(op):
+    x = np.full((200_000, 2), 0.1, np.float32)
+    x[0] = 1
+    wide, case = x.astype(np.float64), case_of(op, None, x, axis=0)
+    expected = {"reduce_sum": wide.sum(0), "reduce_mean": wide.mean(0), "softmax": np.exp(wide) / np.exp(wide).sum(0)}
+    (found,) = in_numpy(case, case.arrays)
+    assert found.dtype == np.float32
+    np.testing.assert_allclose(found, expected[op], rtol=1e-6)
+
+
 @pytest.mark.parametrize(
     "case",
     [
