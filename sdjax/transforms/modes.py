@@ -5,6 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -24,6 +25,8 @@ _KERAS_AUGMENTATION = re.compile(
     r"|contrast|elastic_transform|erasing|flip|gaussian_blur|grayscale|hue|invert|perspective|posterization|rotation"
     r"|saturation|sharpness|shear|translation|zoom))(_\d+)*/"
 )
+# What `training` was when a Keras model was traced. Left out, it is True for Keras 3's augmentation layers alone.
+KerasTraining: TypeAlias = Literal["false", "left out", "unknown"]
 
 
 def inference_value(value: Value) -> Value | None:
@@ -95,13 +98,15 @@ def _restore_instance_norms(graph: Graph) -> None:
         substitute(graph, results, [*ancestors(sources), *(value.node for value in results if value.node)], {})
 
 
-def add_inference_mode(builder: Builder, outputs: Sequence[Value], is_keras: bool) -> None:
+def add_inference_mode(builder: Builder, outputs: Sequence[Value], keras: KerasTraining | None) -> None:
     """Find the batch norms and noise that TensorFlow writes as arithmetic, and make them follow the run's mode."""
     _switch_statistics(builder)
-    noise = {node: x for node in builder.graph.nodes if (x := _before_noise(node)) is not None}
+    nodes = builder.graph.nodes if keras in (None, "unknown") else ()  # or else the noise is on in every mode
+    noise = {node: x for node in nodes if (x := _before_noise(node)) is not None}
     named = {node: x for node, x in noise.items() if any(layer in node.outputs[0].name for layer in _KERAS_NOISE)}
     _switch_noise(builder, named | dict(find_dropouts(builder.graph)))
-    _switch_random_layers(builder, outputs, is_keras)
+    if keras != "false":
+        _switch_random_layers(builder, outputs, keras)
 
 
 def switch_dropouts(builder: Builder) -> None:
@@ -128,16 +133,19 @@ def _switch_noise(builder: Builder, inputs: Mapping[Node, Value | str]) -> None:
         builder.graph.replace_nodes(changed)
 
 
-def _switch_random_layers(builder: Builder, outputs: Sequence[Value], is_keras: bool) -> None:
-    """Turn off Keras's noise and augmentation layers in inference, or refuse it where their result is unknown.
+def _switch_random_layers(builder: Builder, outputs: Sequence[Value], keras: KerasTraining | None) -> None:
+    """Turn off Keras's augmentation layers in inference, and refuse that mode for layers that only look like them.
 
-    A file does not name a layer's class. So a layer is a name scope, known by its default name or by what it does.
+    A file does not name a layer's class. So a layer is a name scope, and Keras's own are known by their default names
+    and their seeded draws. One under another name has the same ops as a custom layer that is on in every mode.
     """
     graph, layers = builder.graph, defaultdict[str, list[Node]](list)
     boundary = functools.cache(functools.partial(_boundary, graph, outputs))
     for draw in _draws_in_inference(outputs):
+        if keras == "left out" and not _is_seeded(draw):
+            continue
         name = draw.outputs[0].name
-        scopes = [name[: found.end()] for found in re.finditer("/", name)][:0:-1] if is_keras else []
+        scopes = [name[: found.end()] for found in re.finditer("/", name)][:0:-1] if keras else []
         named = _KERAS_AUGMENTATION.match(name)
         if scope := named[0] if named else next((each for each in scopes if boundary(each)[0]), None):
             layers[scope].append(draw)
@@ -147,25 +155,22 @@ def _switch_random_layers(builder: Builder, outputs: Sequence[Value], is_keras: 
         if has_weights or not taken or not given:
             continue
         x, y = taken[0], given[0]
-        (dtype, shape), (result_dtype, result_shape) = type_of(graph, x)[:2], type_of(graph, y)[:2]
-        is_noise = y.node is not None and _before_noise(y.node) is not None and len(taken) == 1
+        (dtype, shape), result_dtype = type_of(graph, x)[:2], type_of(graph, y).dtype
+        is_noise = keras == "unknown" and len(taken) == 1 and y.node is not None and _before_noise(y.node) is not None
         on_images = len(shape or ()) >= 4 and any(draw.op not in _NORMAL for draw in draws)
         if not (is_named or is_noise or on_images):
             continue  # the model's own sampling, as in a variational autoencoder
-        sizes = (shape or (None, None))[1:]
-        keeps_image = shape == result_shape and None not in sizes and min(sizes[0] or 0, sizes[-1] or 0) <= 4
+        is_built_in = is_named and (keras is None or all(map(_is_seeded, draws)))
         single = len(taken) == len(given) == 1 and x.body is y.body is None
-        if (
-            y.node
-            and single
-            and len(y.node.outputs) == 1
-            and not y.node.regions
-            and (is_named or is_noise or keeps_image)
-        ):
+        if is_built_in and single and y.node and len(y.node.outputs) == 1 and not y.node.regions:
             switches[y.node] = x if result_dtype in (None, dtype) else builder.call("cast", y.origin, x, result_dtype)
         else:
             switches |= dict.fromkeys(draws, scope.rstrip("/"))
     _switch_noise(builder, switches)
+
+
+def _is_seeded(draw: Node) -> bool:
+    return draw.op.startswith("seeded_")
 
 
 def _draws_in_inference(outputs: Sequence[Value]) -> list[Node]:

@@ -27,7 +27,7 @@ from sdjax.ir.errors import (
 )
 from sdjax.ir.graph import Graph, Value, VariableType, skip_identity
 from sdjax.ir.stored import StoredModel
-from sdjax.transforms.modes import add_inference_mode
+from sdjax.transforms.modes import KerasTraining, add_inference_mode
 
 _LEFTOVER = re.compile(r"unused_control_flow_input(_\d+)?$")  # the placeholders that freezing leaves behind
 _KERAS_ATTRIBUTES = {"keras_api", "_all_variables", "_inbound_nodes"}  # that its models and exports are saved with
@@ -98,13 +98,26 @@ class _Import:
         results = {name: self._with_effects(*pair) for name, pair in chosen.items()}
         inputs = {key: tensors[ref] for key, ref in self.input_keys.items() if ref[0] in tensors.results}
         extras = self._extras(tensors, inputs, outputs is None, bool(names))
-        children = (child.local_name for each in model.library.objects.nodes for child in each.children)
-        add_inference_mode(self.flow.builder, list(results.values()), not _KERAS_ATTRIBUTES.isdisjoint(children))
+        add_inference_mode(self.flow.builder, list(results.values()), self._keras_training())
         live = live_values(graph, [*results.values(), *extras])
         self._report(live)
         self.graph = trimmed(graph, live)
         self._name_by_keys({key: value for key, value in inputs.items() if value in live}, results)
         return self.graph
+
+    def _keras_training(self) -> KerasTraining | None:
+        """None if Keras did not save the model. The signatures that it writes itself are known by their functions."""
+        library = self.model.library
+        children = {child.local_name for each in library.objects.nodes for child in each.children}
+        if _KERAS_ATTRIBUTES.isdisjoint(children):
+            return None
+        wrappers = {library.callee(self.nodes[name]) for name, _ in self.output_keys.values() if name in self.nodes}
+        calls = (library.callee(node) for name in wrappers if name for node in library.body(name).nodes.values())
+        traced = {re.sub(r"^__inference_|_\d+$", "", name) for name in calls if name}
+        if traced == {"_wrapped_model"}:
+            return "false"
+        is_export = traced == {"__call__"} and "_all_variables" in children
+        return "left out" if is_export or traced == {"serving_default"} else "unknown"
 
     def _outermost(self) -> list[str]:
         names = outermost(self.nodes.values())

@@ -36,8 +36,8 @@ def training_only(x: Other, *, layer: str) -> Array:
     """x itself, a random draw of an imported layer whose inference mode its file lacks. That mode is an error."""
     if not is_training(default=True):
         raise UnsupportedError(
-            f"the file has only the training mode of the random layer {layer!r}. Export the model with "
-            "training=False, or load it with inputs= naming that layer's result."
+            f"the file does not say what the random layer {layer!r} gives in inference. Import the model with "
+            "import_keras, export a call with training=False, or load it with inputs= naming that layer's result."
         )
     return x
 

@@ -158,20 +158,41 @@ def traced_in_training(layers, folder):
     return model, sdjax.load(folder)
 
 
-def test_random_layers_of_any_name_are_off_in_inference(tmp_path):
+def test_random_layers_with_default_names_are_off_in_inference(tmp_path):
     L, x = keras.layers, np.abs(normal(4, 6, 6, 3))
-    layers = [L.RandomFlip(name="a"), L.RandomRotation(0.2, name="b"), L.RandomContrast(0.5, name="c"), L.Conv2D(5, 2)]
-    layers += [L.GaussianNoise(1.0, name="d"), L.Flatten(), L.GaussianDropout(0.3, name="e")]
-    model, sd = traced_in_training(layers, tmp_path)
+    layers = [L.RandomFlip(), L.RandomRotation(0.2), L.RandomContrast(0.5), L.Conv2D(5, 2)]
+    model, sd = traced_in_training([*layers, L.GaussianNoise(1.0), L.Flatten(), L.GaussianDropout(0.3)], tmp_path)
     assert_same(sd.output({"x": x}, training=False)["y"], expected := model(x, training=False).numpy())
     assert not np.allclose(sd.output({"x": x})["y"], expected, atol=0.1)
 
 
-def test_a_random_layer_that_resizes_has_no_inference_mode(tmp_path):
-    _, sd = traced_in_training([keras.layers.RandomCrop(3, 4, name="cut")], tmp_path)
-    assert sd.output({"x": normal(2, 6, 6, 3)})["y"].shape == (2, 3, 4, 3)
-    with pytest.raises(sdjax.UnsupportedError, match=r"only the training mode of the random layer '.*/cut"):
-        sd.output({"x": normal(2, 6, 6, 3)}, training=False)
+def always_on(library, name, draw):
+    return type(name, (library.layers.Layer,), {"call": lambda _, x: x + draw(tf.shape(x))})()
+
+
+UNKNOWN = {
+    "cut": lambda: keras.layers.RandomCrop(3, 4, name="cut"),
+    "mirror": lambda: keras.layers.RandomFlip(name="mirror"),
+    "jitter": lambda: always_on(keras, "Jitter", tf.random.normal),
+    "random_invert": lambda: always_on(keras, "RandomInvert", tf.random.uniform),
+}
+
+
+@pytest.mark.parametrize("name", UNKNOWN)
+def test_a_random_layer_that_may_be_on_or_off_has_no_inference_mode(name, tmp_path):
+    (model, sd), x = traced_in_training([UNKNOWN[name]()], tmp_path), normal(2, 6, 6, 3)
+    assert sd.output({"x": x})["y"].shape == model(x).shape
+    with pytest.raises(sdjax.UnsupportedError, match=rf"what the random layer '.*/{name}.*' gives in inference"):
+        sd.output({"x": x}, training=False)
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras", "tf_keras"])
+def test_a_layer_that_draws_in_keras_own_signature_does_so_in_inference(library, tmp_path):
+    noise, shift = always_on(library, "GaussianNoise", tf.random.normal), always_on(library, "Shift", tf.random.uniform)
+    x = library.Input((6, 6, 3), name="x")
+    export(library.Model(x, shift(noise(library.layers.RandomBrightness(0.9)(x)))), tmp_path, library)
+    (y,) = sdjax.load(tmp_path).output({"x": np.zeros((40, 6, 6, 3), "float32")}, training=False).values()
+    assert (y.mean(), y.var()) == pytest.approx((0.5, 1 + 1 / 12), abs=0.1)
 
 
 def test_a_layer_that_samples_by_design_does_so_in_inference(tmp_path):
