@@ -159,6 +159,7 @@ DECLARED = {
     "straight through": lambda h: h + lax.stop_gradient(jnp.round(h) - h),
     "stopped mean": lambda h: h - lax.stop_gradient(h.mean(0)),
     "clipped": clip_gradient,
+    "slightly stopped": lambda h: h + 3e-4 * lax.stop_gradient(h),
 }
 
 

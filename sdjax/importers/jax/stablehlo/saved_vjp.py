@@ -4,6 +4,9 @@ StableHLO records neither `stop_gradient` nor custom derivatives, so only the VJ
 any. The graph does not follow the VJP, which would not see adapters and other edits. It differentiates its own ops,
 once the two have agreed on seeded inputs.
 
+How closely they can agree depends on the model, since rounding can flip a ReLU. So the saved VJP is also run on inputs
+that are changed by a few roundings, and the difference must be of the order of what that does to it.
+
 That costs two compilations, so it waits for the first differentiation. It runs in a second process, as this module's
 `main`, since JAX is in the middle of a trace by then, and since XLA gets the file's VJP as it is.
 """
@@ -30,6 +33,10 @@ from sdjax.ir.origin import caller
 _SECONDS, _PARSER_BYTES, _ROWS = 900, 4 << 30, 4
 # The range of the inputs, and the size of the cotangents. A large one shows a rule that clips.
 _DRAWS = (((-2, 2), 1), ((0.05, 0.95), 1e3))
+# The most that two gradients may differ by, relative to their norm, in single and in half precision.
+_MOST, _MOST_IN_HALF = 5e-3, 0.1
+_NUDGE = 1e-6  # a few roundings of a float32
+_TRIES = 5
 _FINDINGS: dict[tuple[str, tuple[bool, ...]], str] = {}
 
 
@@ -149,7 +156,7 @@ def _compare(saved: Saved, shapes: Sequence[Sequence[int]]) -> str:
         return np.asarray(rng.integers(least, most, shape, endpoint=True)).astype(dtype)
 
     def gradients(shapes: Sequence[Any], span: Any, scale: float) -> tuple[list[Any], float]:
-        """For each float argument, the imported gradient and the saved one. Then the norm of the cotangents."""
+        """For each float argument, the imported, the saved and the nudged gradient. Then the cotangents' norm."""
         pairs = zip(saved.reads, types, shapes, saved.ranges, strict=True)
         given = {n: draw(dtype, shape, within, span) for n, (dtype, _), shape, within in pairs}
         feeds = {f"argument{n}": x for n, x in given.items()}
@@ -158,27 +165,46 @@ def _compare(saved: Saved, shapes: Sequence[Sequence[int]]) -> str:
         cotangents = {name: given[count + n] for n, name in enumerate(outputs) if is_float(outputs[name].dtype)}
         found = sd.calculate_gradients(feeds, list(floats.values()), cotangents=cotangents) if floats else {}
         reads = zip(saved.vjp_reads, vjp_types, strict=True)
-        expected = vjp(*(given[n].astype(t[0]) if n in given else draw(t[0], t[1], None, span) for n, t in reads))
-        both = [(found[floats[n]] if n in floats else 0, x) for n, x in enumerate(expected) if is_float(x.dtype)]
-        return [[np.asarray(x, np.float64) for x in pair] for pair in both], _norm(*cotangents.values())
+        arguments = [given[n].astype(t[0]) if n in given else draw(t[0], t[1], None, span) for n, t in reads]
+        both = enumerate(zip(vjp(*arguments), vjp(*(_nudged(x, rng) for x in arguments)), strict=True))
+        rows = [(found[floats[n]] if n in floats else 0, *pair) for n, pair in both if is_float(pair[0].dtype)]
+        return [[np.asarray(x, np.float64) for x in row] for row in rows], _norm(*cotangents.values())
 
     # A few rows are enough, where the module's assumptions about its shapes allow.
     few = [[min(s[0], _ROWS), *s[1:]] if t[1][:1] == (None,) else s for s, t in zip(shapes, types, strict=True)]
     finding = "the saved gradient is not finite on any of the inputs that were tried"
     for span, scale in _DRAWS:
-        try:
-            pairs, incoming = gradients(few, span, scale)
-        except Exception:  # JAX's error for a shape assertion has no class of its own
-            pairs, incoming = gradients(few := list(shapes), span, scale)
-        finite = [np.isfinite(expected) for _, expected in pairs]
-        norms = [_norm(expected[kept]) for (_, expected), kept in zip(pairs, finite, strict=True)]
-        # Rounding can flip a ReLU, and is all there is of a gradient that should be 0, as that of a key's bias.
-        noise = (1e-2 if is_half else 1e-5) * (max(norms, default=0) + incoming / 10)
-        for (found, expected), kept, norm in zip(pairs, finite, norms, strict=True):
-            if not _norm((found - expected)[kept]) <= (0.1 if is_half else 5e-3) * norm + noise:
-                return f"its saved gradient for an argument of the shape {expected.shape} is not that of its ops"
+        agreed = set[int]()
+        # A flip may fall between the two gradients by chance, and then goes away with other inputs. A rule does not.
+        for _ in range(_TRIES):
+            try:
+                rows, incoming = gradients(few, span, scale)
+            except Exception:  # JAX's error for a shape assertion has no class of its own
+                rows, incoming = gradients(few := list(shapes), span, scale)
+            finite = [np.isfinite(expected) for _, expected, _ in rows]
+            norms = [_norm(row[1][kept]) for row, kept in zip(rows, finite, strict=True)]
+            # Rounding is all there is of a gradient that should be 0, as that of a key's bias.
+            noise = (1e-2 if is_half else 1e-5) * (max(norms, default=0) + incoming / 10)
+            for n, ((found, expected, nudged), kept) in enumerate(zip(rows, finite, strict=True)):
+                difference = _norm((found - expected)[kept]) - noise
+                if not difference <= (_MOST_IN_HALF if is_half else _MOST) * norms[n]:
+                    return _differs(expected)
+                if is_half or not difference > 10 * _norm((nudged - expected)[kept]):
+                    agreed.add(n)
+            if len(agreed) == len(rows):
+                break
+        else:
+            return _differs(next(row[1] for n, row in enumerate(rows) if n not in agreed))
         finding = "" if 2 * sum(each.all() for each in finite) >= len(finite) else finding
     return finding
+
+
+def _differs(gradient: HostArray) -> str:
+    return f"its saved gradient for an argument of the shape {gradient.shape} is not that of its ops"
+
+
+def _nudged(x: HostArray, rng: np.random.Generator) -> HostArray:
+    return np.asarray(x * (1 + rng.uniform(-_NUDGE, _NUDGE, x.shape)), x.dtype) if is_float(x.dtype) else x
 
 
 def _norm(*arrays: Any) -> float:
