@@ -93,6 +93,17 @@ class NodeBuilder:
             raise ValueError(f"its branches give {len(true.region.results)} and {len(false.region.results)} results")
         return self._structural(IF, {"predicate": [predicate]}, {"staged": False}, true, false)
 
+    def switch(self, index: Value, branches: Sequence[Any], build: Callable[[Any], list[Value]]) -> list[Value]:
+        """The results of `build(branches[index])`. An index out of range picks the last branch."""
+
+        def starting_at(n: int) -> list[Value]:
+            if n == len(branches) - 1:
+                return build(branches[n])
+            taken = self.closure("branch", lambda: build(branches[n]))
+            return self.if_cond(self("eq", index, n), taken, self.closure("otherwise", lambda: starting_at(n + 1)))
+
+        return starting_at(0)
+
     def while_loop(self, test: Closure, step: Closure, state: Sequence[Value], bound: Value | None) -> list[Value]:
         """The last state, then the step's further results, stacked. `bound` is a trip count that `test` respects."""
         inputs = {"init": state, "bound": [bound] if bound else []}

@@ -47,14 +47,7 @@ def cond(
 ) -> list[Value]:
     if branches_platforms is not None:  # the other branches may hold anything
         return b.inline(branches[_portable(b, branches_platforms)], operands)
-
-    def from_branch(first: int) -> list[Value]:
-        if first == len(branches) - 1:
-            return b.inline(branches[first], operands)
-        taken = b.closure("branch", lambda: b.inline(branches[first], operands))
-        return b.if_cond(b("eq", index, first), taken, b.closure("otherwise", lambda: from_branch(first + 1)))
-
-    return from_branch(0)
+    return b.switch(index, branches, lambda branch: b.inline(branch, operands))
 
 
 @rule("while")

@@ -150,15 +150,9 @@ def case(b: HloBuilder, index: Value) -> list[Value]:
     branches = b.operation["regions"]
     if (known := b.number(index)) is not None:  # as for the platform, whose other branches may hold anything
         return b.run(branches[known if 0 <= known < len(branches) else -1], ())
-
-    def from_branch(first: int) -> list[Value]:
-        if first == len(branches) - 1:
-            return b.run(branches[first], ())
-        taken = b.closure("branch", lambda: b.run(branches[first], ()))
-        test = index if b.types[index][0] == BOOL else b("eq", index, first)
-        return b.if_cond(test, taken, b.closure("otherwise", lambda: from_branch(first + 1)))
-
-    return from_branch(0)
+    if b.types[index][0] == BOOL:  # the true branch comes first
+        index = b("cast", b("logical_not", index), INT64)
+    return b.switch(index, branches, lambda branch: b.run(branch, ()))
 
 
 @rule("while")

@@ -150,13 +150,4 @@ def case(b: LiteBuilder, index: Value, *arguments: Value, branch_subgraph_indice
     """An index out of range picks the last branch."""
     given, index = [b.required(each) for each in arguments], b("reshape", index, ())
     b.budget.require("max_nesting", len(branch_subgraph_indices) - 1)
-
-    def starting_at(n: int) -> list[Value]:
-        def branch() -> list[Value]:
-            return b.inline(branch_subgraph_indices[n], given, "max_nesting")
-
-        if n == len(branch_subgraph_indices) - 1:
-            return branch()
-        return b.if_cond(b("eq", index, n), b.closure("then", branch), b.closure("else", lambda: starting_at(n + 1)))
-
-    return starting_at(0)
+    return b.switch(index, branch_subgraph_indices, lambda branch: b.inline(branch, given, "max_nesting"))
