@@ -24,7 +24,15 @@ from sdjax.api.samediff import SameDiff
 from sdjax.formats.atomic import replacing
 from sdjax.generation import conversion, peft, tuning
 from sdjax.generation.encoders import Encoder
-from sdjax.generation.folders import Configs, ModelFiles, find_model, read_configs, read_instead
+from sdjax.generation.folders import (
+    Configs,
+    ModelFiles,
+    find_model,
+    is_single_step,
+    read_configs,
+    read_instead,
+    saved_names,
+)
 from sdjax.generation.generator import Generator, Options
 from sdjax.generation.text import Text, configs_of
 from sdjax.ir.errors import ArgumentError, GraphError, SaveError, ShapeError, UnknownNameError, UnsupportedError, count
@@ -35,8 +43,6 @@ from sdjax.lowering.decoders.wiring import Wiring, find_wiring
 from sdjax.runtime.sharding import Sharding, read_layout
 from sdjax.train.config import TrainingConfig
 from sdjax.train.optimizer import matching
-
-_WITH_PAST = "decoder_with_past_model"
 
 
 class _Prompts(NamedTuple):
@@ -94,7 +100,7 @@ class LanguageModel:
     def _load(self, files: ModelFiles, options: Mapping[str, Any]) -> None:
         self.graph, self._configs = load(files.decoder, **options), files.configs
         self.encoder, self._first = (load(path, **options) if path else None for path in (files.encoder, files.first))
-        self._single = files.decoder.name.startswith(_WITH_PAST)
+        self._single = is_single_step(files.decoder)
 
     def _parts(self) -> list[SameDiff]:
         return self._halves() if self._first is None else [*self._halves(), self._first]
@@ -329,20 +335,20 @@ class LanguageModel:
         Adapters are merged into their weights. Those of quantised weights are written as nodes.
         """
         target, wiring = _made(folder), self._generator().wiring
-        name = _WITH_PAST if self._single else "model"
-        if self.encoder is not None and not self._single:
-            name = "decoder_model_merged" if wiring.caches else "decoder_model"
+        names = saved_names(self._single, self.encoder is not None, bool(wiring.caches))
+        parts = zip(names, (self.graph, self.encoder, self._first), strict=True)
+        models = {name: sd for name, sd in parts if sd is not None}
         files, genai = dict(self._configs.files), self._configs.json("genai_config.json")
         if decoder := genai.get("model", {}).get("decoder"):
-            decoder["filename"] = f"{name}.onnx"
+            decoder["filename"] = names[0]
             files["genai_config.json"] = json.dumps(genai, indent=2).encode()
-        if others := [each for each in read_instead(target, name) if each not in files]:
+        if others := read_instead(target, models, Configs(files)):
             raise SaveError(
-                f"{str(target)!r} has {others[0]}, which would be read in place of {name}.onnx. Use a new folder."
+                f"{str(target)!r} has {others[0]}, which would be read in place of {names[0]} or with it. "
+                "Use a new folder."
             )
-        for stem, sd in ((name, self.graph), ("encoder_model", self.encoder), ("decoder_model", self._first)):
-            if sd is not None:
-                sd.save(target / f"{stem}.onnx")
+        for name, sd in models.items():
+            sd.save(target / name)
         for file_name, data in files.items():
             with replacing(target / file_name) as file:
                 file.write(data)

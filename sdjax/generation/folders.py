@@ -3,8 +3,8 @@
 import json
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Container, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -17,8 +17,9 @@ CONFIGS = (
     *("config.json", "generation_config.json", "genai_config.json", "preprocessor_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"),
 )
+_WITH_PAST = "decoder_with_past_model"
 # Optimum's names, the best first. A quantised file has a suffix, as in model_q4.onnx.
-_DECODERS = ("decoder_model_merged", "model", "decoder_with_past_model", "decoder_model")
+_DECODERS = ("decoder_model_merged", "model", _WITH_PAST, "decoder_model")
 _PART = re.compile(rf"({'|'.join(_DECODERS)}|encoder_model)(.*)\.onnx")
 _CONTEXT_KEYS = ("max_target_positions", "max_position_embeddings", "n_positions", "max_seq_len")
 
@@ -104,13 +105,8 @@ def find_model(source: Any) -> ModelFiles:
         return _with_parts(repository, path)
     folder = PurePosixPath(path).parent if path in repository.files else PurePosixPath(path)
     configs = _configs(repository, folder)
-    if name := configs.json("genai_config.json").get("model", {}).get("decoder", {}).get("filename"):
-        if str(folder / name) not in repository.files:
-            raise ModelFileError(f"genai_config.json names {name!r}, which {repository.label} does not have.")
-        return _with_parts(repository, str(folder / name))
     names = [] if path in repository.files else repository.within(path)
-    plain = (str(folder / place / f"{stem}.onnx") for place in ("", "onnx") for stem in _DECODERS)
-    if name := next((each for each in plain if each in names), None):
+    if name := _preferred(repository, folder, names, configs):
         return _with_parts(repository, name)
     beside = [each for each in repository.files if PurePosixPath(each).parent == folder]
     weights = [
@@ -125,18 +121,50 @@ def find_model(source: Any) -> ModelFiles:
     return _with_parts(repository, repository.only(others, "language model"))
 
 
-def read_instead(folder: Path, name: str) -> list[str]:
-    """The files of a folder that `find_model` would take in place of the decoder `name`.onnx."""
-    earlier = ["genai_config.json", *(f"{stem}.onnx" for stem in _DECODERS[: _DECODERS.index(name)])]
-    return [each for each in earlier if (folder / each).exists()]
+def _preferred(repository: Repository, folder: PurePosixPath, names: Container[str], configs: Configs) -> str | None:
+    """The decoder that genai_config.json names, or else the best of `names` in full precision."""
+    if name := configs.json("genai_config.json").get("model", {}).get("decoder", {}).get("filename"):
+        if str(folder / name) not in repository.files:
+            raise ModelFileError(f"genai_config.json names {name!r}, which {repository.label} does not have.")
+        return str(folder / name)
+    plain = (str(folder / place / f"{stem}.onnx") for place in ("", "onnx") for stem in _DECODERS)
+    return next((each for each in plain if each in names), None)
+
+
+def is_single_step(decoder: Path) -> bool:
+    """Whether a decoder's name says that it takes one token at a time."""
+    return decoder.name.startswith(_WITH_PAST)
+
+
+def saved_names(single_step: bool, has_encoder: bool, has_cache: bool) -> tuple[str, str, str]:
+    """Optimum's names for the decoder, the encoder and the first decoder of `ModelFiles`."""
+    joint = "decoder_model_merged" if has_cache else "decoder_model"
+    stem = _WITH_PAST if single_step else joint if has_encoder else "model"
+    return f"{stem}.onnx", "encoder_model.onnx", "decoder_model.onnx"
+
+
+def read_instead(folder: Path, models: Collection[str], configs: Configs) -> list[str]:
+    """The files already in a folder that `find_model` would take its model from, once these are written there."""
+    old = local_repository(folder)
+    if "genai_config.json" in old.files and "genai_config.json" not in configs.files:
+        return ["genai_config.json"]
+    new = replace(old, files=[*old.files, *models])
+    name = _preferred(new, PurePosixPath(), new.files, configs)
+    return [each for each in (_parts(new, name) if name else ()) if each and each not in models]
 
 
 def _with_parts(repository: Repository, name: str) -> ModelFiles:
-    """A decoder, with the encoder of the same precision if there is one."""
+    decoder, *others = _parts(repository, name)
+    configs = _configs(repository, PurePosixPath(decoder).parent)
+    fetched = (repository.fetch_model(each) if each else None for each in others)
+    return ModelFiles(repository.fetch_model(decoder), configs, *fetched)
+
+
+def _parts(repository: Repository, name: str) -> tuple[str, str | None, str | None]:
+    """A decoder, with the encoder and the first decoder of the same precision if there are any."""
     path = PurePosixPath(name)
-    configs = _configs(repository, path.parent)
     if (match := _PART.fullmatch(path.name)) is None or match[1] == "model":
-        return ModelFiles(repository.fetch_model(name), configs)
+        return name, None, None
 
     def part(*stems: str) -> str | None:
         names = (str(path.with_name(f"{stem}{match[2]}.onnx")) for stem in stems)
@@ -144,8 +172,6 @@ def _with_parts(repository: Repository, name: str) -> ModelFiles:
 
     if match[1] == "encoder_model":
         decoders = part(*(stem for stem in _DECODERS if stem != "model"))
-        return _with_parts(repository, repository.only([decoders] if decoders else [], "decoder"))
+        return _parts(repository, repository.only([decoders] if decoders else [], "decoder"))
     encoder = part("encoder_model")
-    first = part("decoder_model") if encoder and match[1] == "decoder_with_past_model" else None
-    fetched = (repository.fetch_model(each) if each else None for each in (encoder, first))
-    return ModelFiles(repository.fetch_model(name), configs, *fetched)
+    return name, encoder, part("decoder_model") if encoder and match[1] == _WITH_PAST else None

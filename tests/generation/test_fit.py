@@ -73,6 +73,14 @@ def test_a_model_is_not_saved_where_another_would_be_read_in_its_place(tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["decoder_model_merged.onnx"]
 
 
+def test_a_decoder_is_not_saved_beside_another_models_encoder(tmp_path):
+    onnx.save(stacked(1), source := tmp_path / "decoder_with_past_model.onnx")
+    (folder := tmp_path / "old").mkdir()
+    (folder / "encoder_model.onnx").touch()
+    with pytest.raises(SaveError, match=r"has encoder_model\.onnx"):
+        sdjax.LanguageModel(source).save(folder)
+
+
 @pytest.mark.full
 def test_adapters_after_several_layers_of_attention_are_saved(tmp_path):
     lm = opened(stacked(3))
