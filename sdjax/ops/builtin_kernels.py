@@ -16,7 +16,7 @@ from sdjax.kernels import library_attention
 from sdjax.kernels.pallas import attention
 from sdjax.kernels.pallas import nms as suppression
 from sdjax.kernels.pallas import sru as recurrence
-from sdjax.kernels.pallas.backends import BACKENDS
+from sdjax.kernels.pallas.backends import BACKENDS, Backend
 from sdjax.kernels.registry import Kernel, register
 from sdjax.ops.image.nms import suppress, suppress_by_class
 from sdjax.ops.nn.attention import default_scale, scaled_dot_product_attention
@@ -38,6 +38,11 @@ def _register(op: str, name: str, rule: Callable[..., Any], limits: Callable[...
         return limits(platform, *args, **kwargs)
 
     register(Kernel(name, op, rule, refusal, **more))
+
+
+def _register_pallas(op: str, name: str, rule: Callable[..., Any], limits: Callable[..., Any], **more: Any) -> None:
+    """Its limits take the Pallas backend in place of the platform."""
+    _register(op, name, rule, lambda platform, *args, **kwargs: limits(BACKENDS[platform], *args, **kwargs), **more)
 
 
 def _computed_in(*arrays: Array) -> DType:
@@ -78,8 +83,8 @@ def attention_examples(rng: np.random.Generator, *types: Any) -> list[Any]:
     return arrays
 
 
-def _attention_limits(platform: str, q: Array, k: Array, v: Array, *_: Any, **__: Any) -> str | None:
-    return attention.refusal(BACKENDS[platform], q.dtype, max(q.shape[2], k.shape[2]), max(q.shape[3], v.shape[3]))
+def _attention_limits(backend: Backend, q: Array, k: Array, v: Array, *_: Any, **__: Any) -> str | None:
+    return attention.refusal(backend, q.dtype, max(q.shape[2], k.shape[2]), max(q.shape[3], v.shape[3]))
 
 
 def _library_limits(name: str, platform: str, q: Array, k: Array, v: Array, *_: Any, **__: Any) -> str | None:
@@ -93,8 +98,8 @@ def _time_last_attention(q: Array, k: Array, v: Array, mask: Array | None, scale
     return jnp.swapaxes(attended, 2, 3).reshape(*v.shape[:-1], q.shape[-1])
 
 
-def _time_last_limits(platform: str, q: Array, k: Array, v: Array, *_: Any) -> str | None:
-    return attention.refusal(BACKENDS[platform], q.dtype, max(q.shape[-1], k.shape[-1]), max(q.shape[-2], v.shape[-2]))
+def _time_last_limits(backend: Backend, q: Array, k: Array, v: Array, *_: Any) -> str | None:
+    return attention.refusal(backend, q.dtype, max(q.shape[-1], k.shape[-1]), max(q.shape[-2], v.shape[-2]))
 
 
 def _multi_head_attention(*args: Any) -> Array:
@@ -103,23 +108,23 @@ def _multi_head_attention(*args: Any) -> Array:
     return jnp.einsum("bhpt,hpo->bot", _time_last_attention(q, k, v, mask, scaled), wo.reshape(*v.shape[1:3], -1))
 
 
-def _multi_head_limits(platform: str, q: Array, k: Array, v: Array, wq: Array, wk: Array, wv: Array, *_: Any) -> Any:
-    return attention.refusal(BACKENDS[platform], q.dtype, max(q.shape[2], k.shape[2]), max(wq.shape[1], wv.shape[1]))
+def _multi_head_limits(backend: Backend, q: Array, k: Array, v: Array, wq: Array, wk: Array, wv: Array, *_: Any) -> Any:
+    return attention.refusal(backend, q.dtype, max(q.shape[2], k.shape[2]), max(wq.shape[1], wv.shape[1]))
 
 
 def _cell_states(gates: Array, candidates: Array, first: Array) -> Array:
     return recurrence.recurrence(gates, (1 - gates) * candidates, first)
 
 
-def _sru_limits(platform: str, x: Array, *_: Any, **__: Any) -> str | None:
-    return recurrence.refusal(BACKENDS[platform], _computed_in(x), x.shape[2])
+def _sru_limits(backend: Backend, x: Array, *_: Any, **__: Any) -> str | None:
+    return recurrence.refusal(backend, _computed_in(x), x.shape[2])
 
 
 _suppression = functools.partial(suppress, suppression.suppress)
 
 
-def _suppression_limits(platform: str, boxes: Array, scores: Array, limit: int, *_: Any, **__: Any) -> str | None:
-    return suppression.refusal(BACKENDS[platform], _computed_in(boxes), boxes.shape[-2], min(limit, boxes.shape[-2]))
+def _suppression_limits(backend: Backend, boxes: Array, scores: Array, limit: int, *_: Any, **__: Any) -> str | None:
+    return suppression.refusal(backend, _computed_in(boxes), boxes.shape[-2], min(limit, boxes.shape[-2]))
 
 
 def _by_class(*args: Any, centred: bool, size: Ints | None) -> Array:
@@ -127,24 +132,15 @@ def _by_class(*args: Any, centred: bool, size: Ints | None) -> Array:
     return suppress_by_class(suppression.suppress, boxes, scores, limit, iou, least, centred, size)
 
 
-_register_attention = functools.partial(
-    _register,
-    "scaled_dot_product_attention",
-    candidate_on=_ACCELERATORS,
-    examples=attention_examples,
-)
-_register_attention("attention", _attention, _attention_limits)
+_ATTENTION = "scaled_dot_product_attention"
+_COMPETES = {"candidate_on": _ACCELERATORS, "examples": attention_examples}
+_register_pallas(_ATTENTION, "attention", _attention, _attention_limits, **_COMPETES)
 for _name, _library in _LIBRARIES.items():
-    _kernel = functools.partial(library_attention.attention, _library)
-    _limits = functools.partial(_library_limits, _name)
-    _register_attention(_name, functools.partial(_attention, kernel=_kernel), _limits, needs_triton=False)
-_register("dot_product_attention", "attention", _time_last_attention, _time_last_limits)
-_register("multi_head_dot_product_attention", "attention", _multi_head_attention, _multi_head_limits)
-_register("sru", "sru", functools.partial(simple_layer, _cell_states), _sru_limits)
-_register(
-    "non_max_suppression", "non_max_suppression", functools.partial(_suppression, strict=False), _suppression_limits
-)
-_register(
-    "non_max_suppression_v3", "non_max_suppression", functools.partial(_suppression, strict=True), _suppression_limits
-)
-_register("batched_non_max_suppression", "non_max_suppression", _by_class, _suppression_limits)
+    _rule = functools.partial(_attention, kernel=functools.partial(library_attention.attention, _library))
+    _register(_ATTENTION, _name, _rule, functools.partial(_library_limits, _name), needs_triton=False, **_COMPETES)
+_register_pallas("dot_product_attention", "attention", _time_last_attention, _time_last_limits)
+_register_pallas("multi_head_dot_product_attention", "attention", _multi_head_attention, _multi_head_limits)
+_register_pallas("sru", "sru", functools.partial(simple_layer, _cell_states), _sru_limits)
+for _op, _strict in (("non_max_suppression", False), ("non_max_suppression_v3", True)):
+    _register_pallas(_op, "non_max_suppression", functools.partial(_suppression, strict=_strict), _suppression_limits)
+_register_pallas("batched_non_max_suppression", "non_max_suppression", _by_class, _suppression_limits)
