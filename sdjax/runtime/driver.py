@@ -295,9 +295,11 @@ def _interpret_masked(frame: Frame, segment: _Segment) -> None:
     start = 0
     for number, position in enumerate(segment.masked):
         frame.interpret(frame, segment.steps[start:position])
-        x, start = frame.device[value := segment.steps[position].node.inputs[0]], position
+        x, start = frame.device[value := segment.steps[position].node.inputs[0]], position + 1
         real = jax.lax.broadcasted_iota(np.int32, (1, 1, x.shape[2]), 2) < frame.device[_LENGTHS][number]
         frame.device[value] = jnp.where(real, x, jnp.zeros((), x.dtype))
+        frame.interpret(frame, [segment.steps[position]])
+        frame.device[value] = x  # a native convolution takes the mask in, which is then never applied to all of x
     frame.interpret(frame, segment.steps[start:])
 
 

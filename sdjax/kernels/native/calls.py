@@ -175,6 +175,20 @@ def convolution(
     return call(isa, "convolution", shape, x, weights, transformed, *tail, **attributes)
 
 
+def signals(
+    x: Any,
+    weights: Any,
+    length: Any = None,
+    *tail: Any,
+    isa: str,
+    shape: Shape,
+    windows: Windows,
+    epilogues: tuple[Epilogue, Epilogue],
+) -> jax.Array:
+    """A packed 1-D convolution of x's first activation, which counts as zero from the int32 `length` on."""
+    return call(isa, "signals", shape, x, weights, length, *tail, **_geometry(windows), **_both(*epilogues))
+
+
 def depthwise(
     x: Any, weights: Any, *tail: Any, isa: str, shape: Shape, windows: Windows, epilogue: Epilogue
 ) -> jax.Array:
@@ -203,7 +217,7 @@ def banded(
     The operands are the images, the weights, a tail with no residual, the second weights or None, and the second tail.
     """
     (first, second), options = windows, {"maximum": divisor is None, "divisor": 1.0 if divisor is None else divisor}
-    options |= {f"first_{name}": value for name, value in epilogues[0]._asdict().items()} | epilogues[1]._asdict()
+    options |= _both(*epilogues)
     return call(isa, "banded", shape, *operands, second_y=second.y, second_x=second.x, **_geometry(first), **options)
 
 
@@ -226,6 +240,10 @@ def assemble(
     fields = tuple(n for piece in pieces for n in (*piece[:2], *piece.sizes, *piece.strides, *piece.out_strides))
     sizes = math.prod(shape) // columns, columns
     return call(isa, "assemble", shape, *operands, sizes=sizes, pieces=fields, **epilogue._asdict())
+
+
+def _both(first: Epilogue, second: Epilogue) -> dict[str, Any]:
+    return {f"first_{name}": value for name, value in first._asdict().items()} | second._asdict()
 
 
 def _geometry(windows: Windows) -> dict[str, Any]:

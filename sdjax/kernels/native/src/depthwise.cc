@@ -113,17 +113,11 @@ void reduce_lines(const Pool& pool, const Convolution& c, Reducer reduce, bool s
   });
 }
 
-// The lines of the images that some lines of the result read. The axis has no input dilation.
-Range lines_read(const Axis& y, Range lines) {
-  const i64 end = (lines.end - 1) * y.stride + (y.kernel - 1) * y.dilation + 1 - y.padding;
-  return {clamp(lines.begin * y.stride - y.padding, 0, y.in), clamp(end, 0, y.in)};
-}
+Range lines_read(const Axis& y, Range lines) { return y.read_by(lines, y.in); }
 
 // Some lines of one image's result, from the lines that they read.
 Convolution band_of(Convolution c, Range lines, const float* images, float* out) {
-  const Range read = lines_read(c.y, lines);
-  c.y.padding += read.begin - lines.begin * c.y.stride;
-  c.batch = 1, c.y.in = read.size(), c.y.out = lines.size(), c.images = images, c.out = out, c.is_band = true;
+  c.batch = 1, c.y = c.y.part(lines, lines_read(c.y, lines)), c.images = images, c.out = out, c.is_band = true;
   return c;
 }
 

@@ -285,11 +285,11 @@ void matmul(const Pool& pool, const Matmul& m) {
   for_each_block(pool, m.outer * m.inner, m.rows, m.columns, m.depth, copies, task);
 }
 
-void convolve_block(const Convolution& c, i64 group, Range pixels, Range columns) {
+void convolve_block(const Convolution& c, i64 group, Range pixels, Range columns, bool merges) {
   const i64 depth = c.channels / c.groups, width = c.out_channels / c.groups, taps = c.y.kernel * c.x.kernel;
   const float *packed = c.weights.packed, *images = c.images + group * depth;
   // Where a row of the filter reads contiguous memory, it counts as one tap.
-  const bool contiguous = c.groups == 1 && c.x.dilation == 1 && reads_no_padding(c.x);
+  const bool contiguous = merges && c.groups == 1 && c.x.dilation == 1 && reads_no_padding(c.x);
   const i64 merged = contiguous ? c.x.kernel : 1;
   const Product product{c.batch * c.y.out * c.x.out,
                         width,
@@ -317,6 +317,24 @@ void convolve(const Pool& pool, const Convolution& c) {
   const i64 depth = c.y.kernel * c.x.kernel * c.channels / c.groups;
   for_each_block(pool, c.groups, c.batch * c.y.out * c.x.out, c.out_channels / c.groups, depth, !c.weights.packed,
                  [&](i64 group, Range pixels, Range columns) { convolve_block(c, group, pixels, columns); });
+}
+
+// Each block is a convolution of the part of its signal that it reads. The zeros are padding, whose taps are skipped.
+void convolve_signals(const Pool& pool, const Convolution& c, const Epilogue& prologue, i64 length) {
+  const auto task = [&](i64 signal, Range pixels, Range columns) {
+    const Range read = c.x.read_by(pixels, length);
+    const i64 offset = (signal * c.x.out + pixels.begin) * c.out_channels;
+    Convolution part = c;
+    part.batch = 1, part.x = c.x.part(pixels, read), part.out += offset, part.epilogue = c.epilogue.at(offset, 0);
+    part.images += (signal * c.x.in + read.begin) * c.channels;
+    if (prologue.activation != Activation::kNone && read.size()) {
+      float* copy = scratch(Scratch::kOperands, read.size() * c.channels + 1);
+      finish(prologue, copy, c.channels, read.size(), c.channels, {part.images, c.channels, 1});
+      part.images = copy;
+    }
+    convolve_block(part, 0, {0, pixels.size()}, columns, false);
+  };
+  for_each_block(pool, c.batch, c.x.out, c.out_channels, c.x.kernel * c.channels, false, task);
 }
 
 }  // namespace sdjax

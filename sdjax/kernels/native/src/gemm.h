@@ -38,11 +38,6 @@ void copy_padded(Matrix from, i64 rows, i64 columns, float* to, i64 stride);
 // The row stride of the packed panel that starts at `column`.
 constexpr i64 panel_width(i64 columns, i64 column) { return min(kPanelWidth, round_up(columns - column, kLanes)); }
 
-struct Range {
-  i64 begin, end;
-  i64 size() const { return end - begin; }
-};
-
 // Writes a packed panel of weights. The range of depth starts at a multiple of 16.
 void dequantize_panel(const BlockWeights& weights, Range depth, Range columns, float* out);
 
@@ -51,7 +46,8 @@ bool suits_dot_products(const BlockWeights& weights, i64 depth);
 void quantized_dot_products(Matrix a, const BlockWeights& weights, Range columns, float* out);
 
 // Computes some output pixels and channels of one group directly. The channels start at a panel.
-void convolve_block(const Convolution& problem, i64 group, Range pixels, Range columns);
+// If it `merges` taps, the order of its sums depends on whether the problem has padding.
+void convolve_block(const Convolution& problem, i64 group, Range pixels, Range columns, bool merges = true);
 
 // For a 3x3 filter with one group and no stride or dilation.
 void winograd(const Pool& pool, const Convolution& problem);

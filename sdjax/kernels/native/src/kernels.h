@@ -115,6 +115,11 @@ void matmul(const Pool& pool, const Matmul& problem);
 void rounded_matmul(const Pool& pool, const Matmul& problem, bool vnni);
 bool has_vnni();  // whether the CPU has those instructions for this build's vectors
 
+struct Range {
+  i64 begin, end;
+  i64 size() const { return end - begin; }
+};
+
 // One spatial axis of a convolution.
 struct Axis {
   i64 in, out, kernel, stride, dilation, padding, input_dilation;
@@ -131,6 +136,18 @@ struct Axis {
     const i64 first = position * stride - padding;
     return input_dilation == 1 && first >= 0 && first + (kernel - 1) * dilation < in;
   }
+
+  // The input positions below `limit` that some output positions read. The axis has no input dilation.
+  Range read_by(Range positions, i64 limit) const {
+    const i64 end = (positions.end - 1) * stride + (kernel - 1) * dilation + 1 - padding;
+    return {clamp(positions.begin * stride - padding, 0, limit), clamp(end, 0, limit)};
+  }
+
+  // The axis of those output positions alone, whose input is what they `read`.
+  Axis part(Range positions, Range read) const {
+    return {
+        read.size(), positions.size(), kernel, stride, dilation, padding + read.begin - positions.begin * stride, 1};
+  }
 };
 
 // Images are [batch, height, width, channels].
@@ -145,6 +162,8 @@ struct Convolution {
   bool is_band = false;  // the result is in this thread's cache already
 };
 void convolve(const Pool& pool, const Convolution& problem);
+// Along x alone, with one group, of signals that have the `prologue` applied, and are then zero from `length` on.
+void convolve_signals(const Pool& pool, const Convolution& problem, const Epilogue& prologue, i64 length);
 // For weights that are not packed. Each group keeps its number of channels, which divides kVectorSize.
 void depthwise(const Pool& pool, const Convolution& problem);
 // Each window's maximum, or its sum over the divisor. It has no weights.

@@ -10,7 +10,7 @@ from jax import lax
 from sdjax.kernels.native import calls, library, packing
 from sdjax.kernels.native.calls import Axis, Windows
 from sdjax.lowering.optimize.editor import Editor
-from sdjax.lowering.optimize.native.epilogues import Tail, find_tail
+from sdjax.lowering.optimize.native.epilogues import Tail, find_prologue, find_tail
 from sdjax.lowering.optimize.native.matching import PREFIX, Dataflow, Fusion, call, renamed
 from sdjax.lowering.optimize.native.matmul import MIN_WORK
 from sdjax.lowering.optimize.native.views import View, has_contiguous_axis, view_of
@@ -21,6 +21,7 @@ from sdjax.lowering.optimize.trace import Atom, Equation, node_of
 _FEW_CHANNELS = 8  # with fewer, vectors of channels are mostly empty
 # With fewer channels Winograd's transforms cost more than they save, and with fewer tiles so do its larger weights.
 _WINOGRAD_CHANNELS, _WINOGRAD_TILES = range(32, 1025), 24
+_SIGNAL_CHANNELS, _MOST_REACH = 16, 256  # each block of a signal activates all that its windows read
 MIN_BANDED_SIZE, _MIN_WINDOWS_DOWN = 1 << 18, 8
 
 
@@ -46,6 +47,8 @@ def find_convolution(flow: Dataflow, equation: Equation) -> Fusion | None:
         return None
     tail = find_tail(flow, y, out_channels, whole=True)
     packs = flow.is_weight_only(w) and not flow.is_weight_only(x)
+    if packs and len(conv.kernel) == 1 and (fusion := _of_signals(flow, x, w, windows, tail)):
+        return fusion
 
     def emit(edit: Editor) -> Atom:
         images, weights = edit.read([x, w])
@@ -73,6 +76,42 @@ def find_convolution(flow: Dataflow, equation: Equation) -> Fusion | None:
     elif packs and (reader := flow.shared.get((Reader, tail.result))) and _suits_bands(flow, windows, tail, reader):
         return _banded(f"{name}, in bands", x, w, windows, tail, reader)
     return Fusion(name, (x, w, *tail.operands), tail.result, emit)
+
+
+def _of_signals(flow: Dataflow, masked: Atom, w: Atom, windows: Windows, tail: Tail) -> Fusion | None:
+    """A 1-D convolution that takes in the mask of a padded signal, or the activation that starts a residual block."""
+    if windows.groups > 1 or windows.x.input_dilation > 1 or windows.channels < _SIGNAL_CHANNELS:
+        return None
+    x, length = _before_mask(flow, masked)
+    is_local = (windows.x.kernel - 1) * windows.x.dilation <= _MOST_REACH
+    x, prologue = find_prologue(flow, x) if is_local else (x, calls.Epilogue())
+    if x is masked:
+        return None
+
+    def emit(edit: Editor) -> Atom:
+        operands = renamed(edit, x), call(edit, packing.pack, renamed(edit, w)), renamed(edit, length)
+        options = {"shape": tail.result.aval.shape, "windows": windows, "epilogues": (prologue, tail.epilogue)}
+        return call(edit, calls.signals, *operands, *tail.read(edit), **options)
+
+    first = ["mask"] * (length is not None) + [prologue.activation.name.lower()] * bool(prologue.activation)
+    name = tail.describe(" + ".join([*first, "convolution"]))
+    return Fusion(name, (x, w, length, *tail.operands), tail.result, emit)
+
+
+def _before_mask(flow: Dataflow, masked: Atom) -> tuple[Atom, Atom | None]:
+    """(x, length) if signals of [batch, positions, channels] are `where(position < length, x, 0)`."""
+    choice = flow.producer(masked, "select_n")
+    if choice is None or len(choice.invars) != 3 or flow.scalar(choice.invars[1]) != 0:
+        return masked, None
+    keep = view_of(flow, choice.invars[0])
+    test, size = flow.producer(keep.source, "lt"), masked.aval.shape[1]
+    if test is None or keep.shape != masked.aval.shape or keep.source.aval.size != size or keep.strides[1] != 1:
+        return masked, None
+    positions, length = test.invars
+    iota = flow.producer(positions, "iota")
+    counts = iota and iota.params["shape"][iota.params["dimension"]] == size and positions.aval.dtype == np.int32
+    is_shared = all(keep.shape[axis] == 1 or not keep.strides[axis] for axis in (0, 2))
+    return (choice.invars[2], length) if counts and is_shared and length.aval.size == 1 else (masked, None)
 
 
 def _suits_bands(flow: Dataflow, windows: Windows, tail: Tail, reader: Reader) -> bool:

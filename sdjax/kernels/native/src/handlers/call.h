@@ -138,6 +138,12 @@ struct Call {
     return e;
   }
 
+  // For a kernel that has another activation before its last.
+  Epilogue first_activation() const {
+    return {nullptr, nullptr, choice<Activation>("first_activation"), attribute<float>("first_alpha"),
+            attribute<float>("first_beta")};
+  }
+
   Axis axis(const char* name) const {
     const auto values = integers<7>(name);
     for (i64 value : values) require(value >= -INT32_MAX && value <= INT32_MAX, name, "is out of range");

@@ -23,6 +23,16 @@ void run_convolution(const Call& call) {
   if (!call.is_empty()) convolve(call.pool, c);
 }
 
+void run_signals(const Call& call) {
+  Convolution c = call.windows();
+  require(c.y.in == 1 && c.y.out == 1 && c.y.kernel == 1 && c.y.padding == 0, "signals", "have one line");
+  require(c.groups == 1 && c.x.input_dilation == 1, "signals", "allow no groups or input dilation");
+  c.weights.packed = call.input(1, "the weights", packed_size({c.x.kernel, c.channels, 1, c.out_channels}));
+  c.epilogue = call.scaling_epilogue(3, c.out_channels);
+  const i64 length = call.has(2) ? clamp(*call.input<std::int32_t>(2, "the length", 1), 0, c.x.in) : c.x.in;
+  if (!call.is_empty()) convolve_signals(call.pool, c, call.first_activation(), length);
+}
+
 void run_depthwise(const Call& call) {
   Convolution c = call.windows();
   require(c.out_channels == c.channels, "a depthwise convolution", "keeps the number of channels");
@@ -49,14 +59,8 @@ void run_banded(const Call& call) {
   require(groups == 1 && y.input_dilation == 1 && down.input_dilation == 1 && !call.has(3), "bands",
           "allow no groups, input dilation or first residual");
   const auto row = [&, size = middle](size_t index) { return call.optional(index, "the first tail", size); };
-  const Epilogue tail{row(2),
-                      nullptr,
-                      call.choice<Activation>("first_activation"),
-                      call.attribute<float>("first_alpha"),
-                      call.attribute<float>("first_beta"),
-                      row(4),
-                      row(5),
-                      row(6)};
+  Epilogue tail = call.first_activation();
+  tail.bias = row(2), tail.center = row(4), tail.scale = row(5), tail.shift = row(6);
   const float* images = call.input(0, "the images", product({batch, y.in, x.in, channels}));
   const Weights packed{call.input(1, "the weights", packed_size({y.kernel * x.kernel, channels, 1, middle})), {}};
   const Weights plain{
@@ -152,6 +156,7 @@ void run_blend(const Call& call) {
 
 const Handlers kImageHandlers = {
     {"convolution", run_convolution},
+    {"signals", run_signals},
     {"depthwise", run_depthwise},
     {"pool", run_pool},
     {"banded", run_banded},
