@@ -1,6 +1,7 @@
 """Running a step in NumPy at its operands' own sizes. A detector has hundreds, so each binds its arguments once."""
 
-from collections.abc import Callable, Hashable, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -28,11 +29,27 @@ _ON_TEXT = (*_HOST_ONLY, "identity", "gather", "reshape", "as_rows", "as_matrix"
 _FAILURES = (Problem, SdjaxError, NotImplementedError, TypeError, ValueError, IndexError, ArithmeticError)
 _MOST_KEPT_BYTES, _MOST_KEY_BYTES = 1 << 16, 256  # of a step's remembered results, and of an operand that it compares
 
+_Place = tuple[Value, bool]  # a value, and whether it is on the host
+
 
 def host_steps(steps: Sequence[Step], frame: Frame) -> list["HostStep | None"]:
     """One for each step without bodies."""
-    from_shapes = dict[tuple[Value, bool], HostStep]()
-    return [None if step.bodies else HostStep(step, frame, from_shapes) for step in steps]
+    hosted = [None if step.bodies else HostStep(step, frame) for step in steps]
+    sources = dict[_Place, _Memo | None]()
+
+    def is_steady(each: HostStep | None) -> bool:
+        if each is None or not each.is_pure or frame.plan.has_strings:
+            return False
+        if steady := all(known or shape_only or (value, known) in sources for value, known, shape_only in each.reads):
+            sources.update(dict.fromkeys(each.places))
+        return steady
+
+    for steady, group in itertools.groupby(hosted, is_steady):
+        if steady:
+            members = [each for each in group if each]
+            members[0].memo = memo = _Memo(members, sources)
+            sources.update(dict.fromkeys(memo.places, memo))
+    return hosted
 
 
 @np.errstate(all="ignore")  # no warnings for inf and NaN, as on the device
@@ -40,8 +57,15 @@ def run_on_host(steps: Sequence["HostStep | None"], start: int, frame: Frame, me
     """Run steps from `start` on for as long as NumPy can, and return the position of the first that has not run."""
     token = current.set(context := Context(on_host=True))
     try:
-        while start < len(steps) and (step := steps[start]) and step.run(frame, context, measured):
-            start += 1
+        while start < len(steps) and (step := steps[start]):
+            if memo := step.memo:
+                start += (count := memo.run(frame, context, measured))
+                if count < len(memo.steps):
+                    break
+            elif step.run(frame, context, measured):
+                start += 1
+            else:
+                break
     finally:
         current.reset(token)
     return start
@@ -93,19 +117,62 @@ class _Binding(NamedTuple):
     slots: list[tuple[int | str, Callable[[Any], Any] | None]]
 
 
-class _Memo(NamedTuple):
-    """A step's last run. The key has each operand's shape or bytes, or its id if another step remembers it."""
+class _Memo:
+    """Neighbouring steps that depend on shapes alone, as most that an exporter writes for indexing do.
 
-    key: list[Hashable]
-    identified: list[Any]  # kept, so that their ids are not reused
-    results: dict[Value, Any]
+    They rerun when their key changes. It has each operand's shape or bytes, or its id if another memo holds it.
+    """
+
+    def __init__(self, steps: Sequence["HostStep"], sources: Mapping[_Place, "_Memo | None"]) -> None:
+        self.steps, self.places = steps, [place for each in steps for place in each.places]
+        inner = set(self.places)
+        reads = dict.fromkeys(read for each in steps for read in each.reads if read[:2] not in inner)
+        self._reads = [(*read, sources.get(read[:2])) for read in reads]
+        self._key: list[Hashable] | None = None
+        self._identified: list[Any] = []  # kept, so that their ids are not reused
+        self._results: tuple[dict[Value, Any], dict[Value, Any]] = {}, {}  # on the device, and on the host
+
+    def run(self, frame: Frame, context: Context, measured: dict[Value, Any]) -> int:
+        """The number of its steps that have their results in the frame afterwards."""
+        sides = frame.device, frame.host
+        key, identified = self._key_of(sides)
+        if key is not None and key == self._key:
+            frame.device.update(self._results[False])
+            frame.host.update(self._results[True])
+            return len(self.steps)
+        for count, step in enumerate(self.steps):
+            if not step.run(frame, context, measured):
+                return count
+        results: tuple[dict[Value, Any], dict[Value, Any]] = {}, {}
+        for value, on_host in self.places:
+            results[on_host][value] = x = sides[on_host].get(value)
+            if type(x) is not np.ndarray or x.nbytes > _MOST_KEPT_BYTES:
+                return len(self.steps)
+        if key is not None:
+            self._key, self._identified, self._results = key, identified, results
+        return len(self.steps)
+
+    def _key_of(self, sides: Sequence[dict[Value, Any]]) -> tuple[list[Hashable] | None, list[Any]]:
+        key, identified = list[Hashable](), []
+        for value, known, shape_only, source in self._reads:
+            x = sides[known].get(value)
+            if shape_only and isinstance(x, np.ndarray | jax.Array):
+                key.append((x.shape, x.dtype))
+            elif type(x) is not np.ndarray:
+                return None, []
+            elif source and source._results[known].get(value) is x:
+                key.append(id(x))
+                identified.append(x)
+            elif x.nbytes <= _MOST_KEY_BYTES:
+                key.append((x.shape, x.dtype, x.tobytes()))
+                sides[known][value] = x.copy()  # a result may be a view of it, and its caller may change it
+            else:
+                return None, []
+        return key, identified
 
 
 class HostStep:
-    """A step that depends on shapes alone, as most that an exporter writes for indexing do, reruns when they change."""
-
-    def __init__(self, step: Step, frame: Frame, from_shapes: dict[tuple[Value, bool], "HostStep"]) -> None:
-        """`from_shapes` has the earlier such steps, by a result and whether that is on the host. This may join them."""
+    def __init__(self, step: Step, frame: Frame) -> None:
         node, baked, target = step.node, frame.plan.baked, frame.options.target
         self._step, self._op = step, (op := OPS[node.op])
         native = target and target.platform == "cpu" and target.kernels is not False
@@ -120,17 +187,15 @@ class HostStep:
             self._sizes = node.given(op.measured)[0]
             self._open = [n for n in self._open if node.inputs[n] is not self._sizes]
         markers = [op.params[node.params[n]].operand for n in self._open]
-        self._reads = [
+        self.reads = [
             (node.inputs[n], step.from_host[n], bool(marker and marker.shape_only))
             for n, marker in zip(self._open, markers, strict=True)
         ]
         self._alias = node.inputs[0] if node.op == "identity" and not step.on_host else None
         self._bindings: dict[Hashable, _Binding | None] = {}
-        self._memo: _Memo | None = None
-        self._sources = [from_shapes.get((value, known)) for value, known, _ in self._reads]
-        is_steady = all(source or any(read[1:]) for source, read in zip(self._sources, self._reads, strict=True))
-        self._remembers = is_steady and not (self._sizing or op.random or frame.plan.has_strings)
-        from_shapes.update({(value, step.on_host): self for value in node.outputs if self._remembers})
+        self.places = [(value, step.on_host) for value in node.outputs]
+        self.is_pure = self._rule is not None and not (self._sizing or op.random)
+        self.memo: _Memo | None = None  # of the steps that start with this one
 
     def run(self, frame: Frame, context: Context, measured: dict[Value, Any]) -> bool:
         """Store the step's results in the frame, or return False if NumPy cannot compute them.
@@ -141,7 +206,7 @@ class HostStep:
         step, device, host = self._step, frame.device, frame.host
         if self._rule is None:
             return False
-        if self._alias and not self._remembers and type(x := device.get(self._alias)) is np.ndarray:
+        if self._alias and type(x := device.get(self._alias)) is np.ndarray:
             device[step.node.outputs[0]] = x
             return True
         if self._sizing == MEASURED and (early := measured.pop(self._sizes, None)):
@@ -150,7 +215,7 @@ class HostStep:
                 device.update(zip(step.node.outputs, results, strict=True))
                 return True
         operands = []
-        for value, known, shape_only in self._reads:
+        for value, known, shape_only in self.reads:
             if (x := (host if known else device).get(value)) is None:
                 if step.on_host:  # it waits for a loop variable that the host does not know
                     return True
@@ -160,10 +225,6 @@ class HostStep:
                     return False
                 x = x if shape_only else np.asarray(x)
             operands.append(x)
-        memo = self._memo_for(operands) if self._remembers else None
-        if memo and memo.results:
-            (host if step.on_host else device).update(memo.results)
-            return True
         try:
             dtypes = tuple([x.dtype for x in operands])
             if dtypes not in self._bindings:
@@ -177,34 +238,15 @@ class HostStep:
             results = self._rule(*args, **kwargs)
         except _FAILURES:
             return False
-        if type(results) is np.ndarray or type(results) is Table:
-            results = (results,)
-        else:
-            results = [np.asarray(results)] if self._op.results == 1 else list(map(np.asarray, results))
+        side = host if step.on_host else device
+        if (type(results) is np.ndarray or type(results) is Table) and self._sizing != MEASURE:
+            side[step.node.outputs[0]] = results
+            return True
+        results = [np.asarray(results)] if self._op.results == 1 else list(map(np.asarray, results))
         if self._sizing == MEASURE:
             measured[step.node.outputs[0]], results = (step.node, results), [context.counts]
-        (host if step.on_host else device).update(zip(step.node.outputs, results, strict=True))
-        if memo and all(type(x) is np.ndarray and x.nbytes <= _MOST_KEPT_BYTES for x in results):
-            memo.results.update(zip(step.node.outputs, results, strict=True))
-            self._memo = memo
+        side.update(zip(step.node.outputs, results, strict=True))
         return True
-
-    def _memo_for(self, operands: list[Any]) -> _Memo | None:
-        """The last run's if it had these operands, or else a new one. Those that a caller could change are copied."""
-        key, identified = list[Hashable](), []
-        for position, (value, _, shape_only) in enumerate(self._reads):
-            x, source = operands[position], self._sources[position]
-            if shape_only:
-                key.append((x.shape, x.dtype))
-            elif source and source._memo and source._memo.results[value] is x:
-                key.append(id(x))
-                identified.append(x)
-            elif x.nbytes <= _MOST_KEY_BYTES:
-                key.append((x.shape, x.dtype, x.tobytes()))
-                operands[position] = x.copy()
-            else:
-                return None
-        return self._memo if self._memo and self._memo.key == key else _Memo(key, identified, {})
 
     def bound(self) -> _Move | None:
         """The step as it has always run, if it only moves or looks up its operands, and so cannot warn."""
@@ -215,7 +257,7 @@ class HostStep:
         if node.op not in _ON_TEXT or self._step.on_host or len(bindings) != 1 or (binding := bindings[0]) is None:
             return None
         slots = []
-        for (value, known, _), (place, convert) in zip(self._reads, binding.slots, strict=True):
+        for (value, known, _), (place, convert) in zip(self.reads, binding.slots, strict=True):
             if known or convert or not isinstance(place, int):
                 return None
             slots.append((place, value))
