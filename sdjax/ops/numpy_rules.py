@@ -19,14 +19,14 @@ from sdjax.ops.image.nms import ordered_corners
 from sdjax.ops.math.reductions import merge_axes, reduce_mean, reduce_sum, summable, unmerge_axes
 from sdjax.ops.registry import Op
 from sdjax.ops.signature import Axes, Ints, Size
-from sdjax.ops.tensor import conversion, indexing
+from sdjax.ops.tensor import conversion, elements, indexing, pad
 
 _Rule = Callable[..., Any]
 _RULES: dict[str, _Rule] = {}
 # Ops whose own rules need nothing but `xp`, although they are never folded.
 PORTABLE = frozenset(
     [
-        *("relu", "relu6", "leaky_relu", "softplus", "gather_nd", "embedding_lookup", "one_hot"),
+        *("relu", "relu6", "leaky_relu", "softplus", "embedding_lookup", "one_hot"),
         *("argmax", "argmin"),
     ]
 )
@@ -120,6 +120,42 @@ def gather(x: Any, indices: Any, axis: int) -> Any:
 
 
 @_rule
+def gather_nd(x: Any, indices: Any, *, batch_dims: int) -> Any:
+    if batch_dims or not (x.size and indices.ndim > 1 and indices.shape[-1] and indices.dtype.kind == "i"):
+        return indexing.gather_nd(x, indices, batch_dims=batch_dims)
+    return x[_columns(indices)]  # NumPy checks the indices
+
+
+def _columns(indices: HostArray) -> tuple[HostArray, ...]:
+    return tuple([indices[..., k] for k in range(indices.shape[-1])])
+
+
+@_rule
+def gather_elements(x: Any, indices: Any, axis: int) -> Any:
+    if (
+        x.size
+        and x.ndim == indices.ndim == 2
+        and axis in (1, -1)
+        and len(indices) <= len(x)
+        and indices.dtype.kind == "i"
+    ):
+        return x[np.arange(len(indices))[:, None], indices]
+    return elements.gather_elements(x, indices, axis)
+
+
+@_rule
+def pad_axes(x: Any, pads: Ints, constant: Any, axes: Axes, mode: Any) -> Any:
+    """`np.pad` takes ten times as long on a small array."""
+    if mode != "constant" or axes is not None or len(pads) != 2 * x.ndim or min(pads, default=-1) < 0:
+        return pad.pad_axes(x, pads, constant, axes, mode)
+    inner = tuple(slice(before, before + size) for before, size in zip(pads, x.shape, strict=False))
+    fill = 0 if constant is None or not constant.size else constant.reshape(())
+    out = np.full([part.stop + after for part, after in zip(inner, pads[x.ndim :], strict=True)], fill, x.dtype)
+    out[inner] = x
+    return out
+
+
+@_rule
 def argsort(x: Any, axis: int, *, descending: bool) -> HostArray:
     axis = one_axis(x, axis)
     if not descending:
@@ -148,12 +184,15 @@ def _scattered(x: HostArray, coordinates: tuple[Any, ...], updates: HostArray, r
     """x with `updates` merged into the slices at `coordinates`, which index its leading axes."""
     indexed, inner = x.shape[: len(coordinates)], x.shape[len(coordinates) :]
     _need(coordinates and reduction != "mean" and (reduction == "none" or x.dtype != np.float16))
-    checked: list[Any] = [indexing.checked(each, size) for each, size in zip(coordinates, indexed, strict=True)]
-    outer = np.broadcast_shapes(*(each.shape for each in checked))
-    _need(updates.shape == outer + inner)
+    try:
+        rows: Any = np.ravel_multi_index(coordinates, indexed)
+    except ValueError:  # some count from the end, or are out of range
+        checked: list[Any] = [indexing.checked(each, size) for each, size in zip(coordinates, indexed, strict=True)]
+        rows = np.ravel_multi_index(checked, indexed, "wrap")
+    _need(updates.shape == rows.shape + inner)
     if updates.size == 0:
         return x
-    rows, updates = np.ravel(np.ravel_multi_index(checked, indexed, "wrap")), updates.reshape(-1, *inner)
+    rows, updates = rows.ravel(), updates.reshape(-1, *inner)
     table = x.copy().reshape(-1, *inner)
     if reduction != "none":
         {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}[reduction].at(table, rows, updates)
@@ -167,7 +206,7 @@ def _scattered(x: HostArray, coordinates: tuple[Any, ...], updates: HostArray, r
 
 @_rule
 def scatter_slices(x: HostArray, indices: HostArray, updates: HostArray, reduction: str = "none") -> HostArray:
-    return _scattered(x, tuple(indices[..., k] for k in range(indices.shape[-1])), updates, reduction)
+    return _scattered(x, _columns(indices), updates, reduction)
 
 
 @_rule
@@ -206,7 +245,7 @@ def sequence_mask(lengths: HostArray, max_len: Size, dtype: DType) -> HostArray:
 
 @_rule
 def nonzero(x: HostArray, *, size: Size) -> HostArray:
-    found = np.array(np.nonzero(np.atleast_1d(x)), INT64)
+    found = np.array((x if x.ndim else x[None]).nonzero(), INT64)
     _counted(size, found.shape[1])
     return found[: x.ndim]
 
