@@ -151,6 +151,33 @@ void test_convolution(int trial) {
   expect("convolution", out, convolution(c, [&](i64 i, i64 j, i64) { return x[i] * w[j]; }));
 }
 
+void test_signals(int trial) {
+  Convolution c = windows(1, pick({3, 17}), pick({5, 20}), false);
+  c.y = {1, 1, 1, 1, 1, 0, 1};
+  const i64 length = pick({0, 3, c.x.in});
+  const Floats x = floats(c.batch * c.x.in * c.channels), w = floats(c.x.kernel * c.channels * c.out_channels);
+  const Floats panels = packed({c.x.kernel, c.channels, 1, c.out_channels}, w);
+  Floats out(c.batch * c.x.out * c.out_channels);
+  c.images = x.data(), c.out = out.data(), c.weights.packed = panels.data();
+  convolve_signals(pool, c, {nullptr, nullptr, trial % 2 ? Activation::kLeakyRelu : Activation::kNone, 0.25f}, length);
+  expect("signals", out, convolution(c, [&](i64 i, i64 j, i64) {
+           return i / c.channels % c.x.in < length ? x[i] * (trial % 2 && x[i] < 0 ? 0.25 : 1) * w[j] : 0;
+         }));
+}
+
+void test_blend(int) {
+  const i64 old_size = pick({1, 9}), new_size = pick({1, 20}), inner = pick({1, 3, 37}), taps = pick({1, 4});
+  const Floats x = floats(2 * old_size * inner), weights = floats(taps * new_size);
+  std::vector<std::int32_t> places(weights.size());
+  for (std::int32_t& place : places) place = pick({-1, 0, old_size / 2, old_size - 1, old_size});
+  Floats out(2 * new_size * inner);
+  blend(pool, {2, old_size, new_size, inner, taps, x.data(), places.data(), weights.data(), out.data()});
+  expect("blend", out, contraction(2 * new_size, taps, inner, [&](i64 row, i64 tap, i64 n) -> double {
+           const i64 at = tap * new_size + row % new_size, place = places[at];
+           return place < 0 || place >= old_size ? 0 : x[(row / new_size * old_size + place) * inner + n] * weights[at];
+         }));
+}
+
 void test_integer_product(int trial) {
   IntegerProduct p{};
   const Convolution c = p.windows =
@@ -234,8 +261,8 @@ void test_attention(int) {
 }  // namespace
 
 int main() {
-  for (auto test : {test_matmul, test_weights_in_blocks, test_convolution, test_integer_product, test_dynamic_quantizer,
-                    test_rows, test_attention}) {
+  for (auto test : {test_matmul, test_weights_in_blocks, test_convolution, test_signals, test_blend,
+                    test_integer_product, test_dynamic_quantizer, test_rows, test_attention}) {
     for (int trial = 0; trial < 36; ++trial) test(trial);
   }
   std::printf("%d of %d checks failed\n", failures, checks);

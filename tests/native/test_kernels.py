@@ -208,6 +208,31 @@ def test_convolution(isa, seeds):
     check([convolution_case(isa, seed) for seed in seeds])
 
 
+def signals_case(isa, seed):
+    rng = np.random.default_rng(seed)
+    channels, width = pick(rng, (0, 4), (3, 20), (16, 70), (130, 9), (530, 3))
+    size, kernel, stride, dilation = (pick(rng, *each) for each in ((0, 1, 9, 700), (1, 2, 5), (1, 1, 3), (1, 1, 7)))
+    before, after = pick(rng, (0, 0), (2, 2), (-1, 9), (300, 28))
+    out = max((size + before + after - (kernel - 1) * dilation - 1) // stride + 1, 0)
+    windows = Windows(
+        pick(rng, 0, 1, 1, 3), channels, width, 1, Axis(), Axis(size, out, kernel, stride, dilation, before)
+    )
+    x = normal(rng, windows.batch, 1, size, channels, wild=seed % 3 == 0)
+    w = normal(rng, 1, kernel, channels, width, wild=seed % 5 == 0) / np.float32(np.sqrt(kernel * channels + 1))
+    prologue, length = pick(rng, *ACTIVATIONS), pick(rng, None, np.int32(rng.integers(-2, size + 3)))
+    real = np.arange(size)[:, None] < (size if length is None else length)
+    activated = np.where(real, ACTIVATIONS[prologue](np.float64(x)), 0)
+    added, epilogue, expected = with_whole_tail(rng, convolved(activated, w, windows))
+    options = {"shape": expected.shape, "windows": windows, "epilogues": (prologue, epilogue)}
+    packed = packing.pack_on_host(w, isa=isa, groups=1, winograd=False)
+    return functools.partial(calls.signals, isa=isa, **options), (x, packed, length, *added), expected
+
+
+@pytest.mark.sample(3)
+def test_a_convolution_of_activated_and_masked_signals(isa, seeds):
+    check([signals_case(isa, seed) for seed in seeds])
+
+
 def random_lines(rng):
     """An axis that is often long enough for tiles that read no padding, in the forms that have code of their own."""
     (kernel, stride), padding = pick(rng, (3, 1), (3, 1), (3, 2), (5, 1), (5, 2), (7, 1), (2, 2)), pick(rng, 0, 1, 3)

@@ -108,6 +108,36 @@ def test_a_large_result_is_read_band_by_band(compare, monkeypatch, second):
     assert "convolution + scale + clip" + ", in bands" * (second != "shared") in found
 
 
+def along(axis, x):
+    return lax.broadcasted_iota(np.int32, [size if n == axis else 1 for n, size in enumerate(x.shape)], axis)
+
+
+# What a convolution along a signal reads, given lengths, and what its kernel takes in of that.
+SIGNALS = {
+    "leaky": (lambda h, n: jnp.where(h < 0, h / 4, h), "leaky_relu + "),
+    "masked relu": (lambda h, n: jnp.where(along(2, h) < n[0], jax.nn.relu(h), 0), "mask + clip + "),
+    "masked tanh": (lambda h, n: jnp.where(along(2, h) < n[1], jnp.tanh(h), 0), "mask + "),
+    "another fill": (lambda h, n: jnp.where(along(2, h) < n[0], h, 1), ""),
+    "the other side": (lambda h, n: jnp.where(along(2, h) < n[0], 0, h), ""),
+    "masked channels": (lambda h, n: jnp.where(along(1, h) < n[0], h, 0), ""),
+    "a length for each": (lambda h, n: jnp.where(along(2, h) < n[:, None, None], h, 0), ""),
+    "reversed positions": (lambda h, n: jnp.where((along(2, h) < n[0])[..., ::-1], h, 0), ""),
+}
+
+
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("name", SIGNALS)
+def test_a_convolution_takes_in_a_signals_mask_and_activation(compare, name):
+    rng, (first, taken) = np.random.default_rng(0), SIGNALS[name]
+
+    def network(x, n, w):
+        h = lax.conv(x, w, (1,), "SAME")
+        return h + lax.conv(first(h, n), w, (1,), "SAME")
+
+    found = compare(network, normal(rng, 2, 32, 32), np.int32([21, 5]), normal(rng, 32, 32, 3) / 10, feeds=2)
+    assert f"{taken}convolution + residual" in found
+
+
 @pytest.mark.sample(3)
 @pytest.mark.parametrize("seed", [*range(9), *(pytest.param(n, marks=pytest.mark.full) for n in range(9, 120))])
 def test_any_moves_after_a_convolution(compare, seed):

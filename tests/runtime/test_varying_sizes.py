@@ -86,6 +86,14 @@ GRAPHS = {
         {"w": weights(4, 4, 5), "b": weights(4)},
         1,
     ),
+    "a signal in residual blocks": (
+        (1, 32, 62),
+        """s = Compress <axis=2> (x, keep)  c = Conv <pads=[2,2]> (s, w, b)  r = LeakyRelu (c)
+        d = Conv <dilations=[2], pads=[4,4]> (r, w, b)  sum = Add (c, d)  e = Conv <pads=[2,2]> (sum, w, b)
+        both = Add (sum, e)  a = Relu (both)  y = ConvTranspose <strides=[2], pads=[1,1]> (a, up, b)""",
+        {"w": weights(32, 32, 5), "up": weights(32, 32, 4), "b": weights(32)},
+        1,
+    ),
     "indices from shapes": (
         (150, 6),
         """rows = Compress <axis=0> (x, keep)  shape = Shape (rows)  n = Gather (shape, zero)
