@@ -112,13 +112,14 @@ class Signal:
 
     padding: Padding
     first: Span
-    shapes: Mapping[Value, tuple[int, ...]]  # all that the walk read
+    shapes: Mapping[Value, tuple[int, ...]]  # all that the walk read, but for the plan's constants
     statics: Mapping[Value, Hashable]
 
     def padding_for(self, walk: "_Walk", first: Span) -> Padding | None:
         """None if more has changed than the length."""
         extra, old = first.length - self.first.length, self.padding
-        spans, host = {value: span.longer(extra) for value, span in old.spans.items()}, walk.frame.host
+        longer, host = {span: span.longer(extra) for span in set(old.spans.values())}, walk.frame.host
+        spans = {value: longer[span] for value, span in old.spans.items()}
         for value, shape in self.shapes.items():
             if span := spans.get(value):
                 shape = (*shape[: span.axis], span.length, *shape[span.axis + 1 :])
@@ -126,7 +127,7 @@ class Signal:
                 return None
         if any(value not in host or fingerprint(plain(host[value])) != x for value, x in self.statics.items()):
             return None
-        if min(span.length for span in spans.values()) <= 1:  # which would broadcast, or be an error
+        if min(span.length for span in longer.values()) <= 1:  # which would broadcast, or be an error
             return None
         return old._replace(spans=spans, masks={position: span.longer(extra) for position, span in old.masks.items()})
 
@@ -165,7 +166,9 @@ def find_padding(
             break
     padding = Padding(count, walk.spans, walk.masks, max(-(-first.length // first.room), 1)) if count else None
     if padding and not walk.in_chunks and all(span.growth and span.length > 1 for span in walk.spans.values()):
-        signals[first.room] = Signal(padding, first, walk.shapes, walk.statics)
+        shapes = {value: x for value, x in walk.shapes.items() if value not in frame.plan.baked or value in walk.spans}
+        statics = {value: x for value, x in walk.statics.items() if value not in frame.plan.baked}
+        signals[first.room] = Signal(padding, first, shapes, statics)
     return padding
 
 
