@@ -250,7 +250,11 @@ def test_depthwise_convolution(isa, seeds):
         rng = np.random.default_rng(seed)
         depth = pick(rng, 1, 1, 1, 2, 4, load(isa).vector_size)
         channels = depth * (groups := pick(rng, 1, 7, 32, 50, 115) if depth == 1 else pick(rng, 1, 3, 5))
-        windows = Windows(pick(rng, 0, 1, 2, 3), channels, channels, groups, random_axis(rng), random_lines(rng))
+        across = random_lines(rng)
+        square = random_axis(rng)._replace(kernel=across.kernel, stride=across.stride, dilation=1)
+        windows = Windows(
+            pick(rng, 0, 1, 2, 3), channels, channels, groups, pick(rng, random_axis(rng), square), across
+        )
         x = normal(rng, windows.batch, windows.y.size, windows.x.size, channels, wild=seed % 3 == 0)
         w = normal(rng, windows.y.kernel, windows.x.kernel, depth, channels, wild=seed % 5 == 0) / np.float32(depth)
         added, epilogue, expected = with_whole_tail(rng, convolved(x, w, windows))
@@ -316,6 +320,10 @@ def test_a_convolution_and_its_reader_in_bands(isa, seeds):
         batch, channels, divisor = pick(rng, 1, 1, 2), pick(rng, 19, 400), pick(rng, None, 4.0)
         first = Windows(batch, 3, channels, 1, axis(rng, pick(rng, 1, 30, 61)), axis(rng, pick(rng, 9, 30)))
         second = Windows(batch, channels, channels, channels, *(axis(rng, each.out_size) for each in first[4:]))
+        if seed % 3 == 0:  # as in a MobileNet
+            step = pick(rng, 1, 2)
+            y, x = (Axis(each.out_size, -(-each.out_size // step), 3, step, 1, 1) for each in first[4:])
+            second = second._replace(y=y, x=x)
         x, w = (
             normal(rng, batch, first.y.size, first.x.size, 3, wild=seed % 2),
             normal(rng, first.y.kernel, first.x.kernel, 3, channels) / 4,
