@@ -20,7 +20,7 @@ from sdjax.lowering.effects import Update
 from sdjax.lowering.optimize.common.hoisting import LEAST_WORK, hoist
 from sdjax.lowering.optimize.pipeline import optimise
 from sdjax.lowering.optimize.target import MESH, Job, Target, noting
-from sdjax.lowering.optimize.trace import Trace, flatten, is_optimisable, size_in_bytes
+from sdjax.lowering.optimize.trace import Trace, flatten, is_optimisable, size_in_bytes, without_high_primitives
 from sdjax.lowering.options import CompileOptions
 from sdjax.lowering.plan import Plan
 from sdjax.runtime import disk_cache, donation, partition, workspace
@@ -250,7 +250,7 @@ def optimised(
     """
     with hinting(target.platform == "cpu" and target.kernels is not False, target.rounding):
         closed, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    if not is_optimisable(closed, on_mesh=target.platform == MESH):
+    if not is_optimisable(closed := without_high_primitives(closed), on_mesh=target.platform == MESH):
         return function, None
     trace = flatten(closed, final=True)
     inputs = jax.tree.unflatten(jax.tree.structure(list(arguments)), trace.inputs)

@@ -515,6 +515,47 @@ def test_softmax_and_normalization(isa, seeds):
     check(cases)
 
 
+def group_norm_case(isa, rng, wild):
+    batch, rows, groups, width = pick(rng, 0, 1, 3), pick(rng, 7, 130, 700), pick(rng, 1, 5, 32), pick(rng, 1, 3, 16)
+    x = normal(rng, batch, rows, groups, width, wild=wild) + np.linspace(3, 6, rows, dtype=np.float32)[:, None, None]
+    gain, bias, wide = normal(rng, groups, 1), normal(rng, groups, 1), np.float64(x)
+    y = (wide - wide.mean((1, 3), keepdims=True)) / np.sqrt(wide.var((1, 3), keepdims=True) + 0.01) * gain + bias
+    tail, epilogue, expected = with_whole_tail(rng, y.reshape(shape := (batch, rows, groups * width)))
+    function = functools.partial(calls.group_norm, isa=isa, shape=shape, epsilon=0.01, epilogue=epilogue)
+    return function, (x.reshape(shape), gain, bias, *tail), expected
+
+
+def gate_case(isa, rng, wild):
+    shape = 1, 1, pick(rng, 0, 1, 7, 300), pick(rng, 1, 17, 64, 2100)
+    arrays, activations = normal(rng, 2, *shape, wild=wild), (pick(rng, *ACTIVATIONS), pick(rng, *ACTIVATIONS))
+    operands, layouts = zip(*(scattered(rng, x, keep_rows=True) for x in arrays), strict=True)
+    a, b = (ACTIVATIONS[each](np.float64(x)) for each, x in zip(activations, arrays, strict=True))
+    return (
+        functools.partial(calls.gate, isa=isa, shape=shape, layouts=layouts, activations=activations),
+        operands,
+        a * b,
+    )
+
+
+def lookup_case(isa, rng, wild):
+    table = normal(rng, rows := pick(rng, 0, 1, 40), pick(rng, 1, 17, 200), wild=wild)
+    places = rng.integers(-2, rows + 2, (2, pick(rng, 0, 3, 900)), np.int32)
+    expected = np.pad(table, [(2, 2), (0, 0)], constant_values=7)[places + 2]
+    return functools.partial(calls.look_up, isa=isa, fill=7.0), (table, places), expected
+
+
+def top_k_case(isa, rng, wild):
+    x = normal(rng, pick(rng, 0, 1, 300), columns := pick(rng, 1, 17, 500), wild=wild).round(1)
+    k = min(columns, pick(rng, 1, 5, 128))
+    return lambda x: jax.numpy.stack(calls.top_k(x, isa=isa, k=k), dtype="f4"), (x,), np.stack(jax.lax.top_k(x, k))
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("case", [group_norm_case, gate_case, lookup_case, top_k_case])
+def test_kernels_on_rows(isa, seeds, case):
+    check([case(isa, np.random.default_rng(seed), wild=seed % 2) for seed in seeds[::3]], tolerance=3e-5)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

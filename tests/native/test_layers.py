@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import sdjax
-from sdjax.lowering.optimize.native import convolution, pieces, pooling
+from sdjax.lowering.optimize.native import convolution, pieces, pooling, rows
 from sdjax.ops.math.arithmetic import rounded
 from tests.ops.cases.tensorflow_numeric import build
 from tests.optimize.comparing import assert_same_as_unoptimised, normal
@@ -15,7 +15,7 @@ from tests.optimize.comparing import assert_same_as_unoptimised, normal
 
 @pytest.fixture(autouse=True)
 def small_operands(monkeypatch):
-    for module in (pieces, pooling):
+    for module in (pieces, pooling, rows):
         monkeypatch.setattr(module, "MIN_SIZE", 256)
 
 
@@ -31,6 +31,12 @@ def norm(x, v):
 def window(x, start, combine):
     return lax.reduce_window(
         x, np.float32(start), combine, (1, 1, 3, 2), (1, 1, 2, 1), [(0, 0), (0, 0), (1, 1), (0, 1)]
+    )
+
+
+def large_window(x, start, combine):
+    return lax.reduce_window(
+        x, np.float32(start), combine, (1, 1, 5, 10), (1, 1, 1, 2), [(0, 0), (0, 0), (2, 1), (4, 5)]
     )
 
 
@@ -68,6 +74,8 @@ BLOCKS = {
     "max pool": (lambda h, v, w: window(margins(h, -np.inf), -np.inf, lax.max), ["pool"]),
     "max pool of zeros": (lambda h, v, w: window(margins(h, 0), -np.inf, lax.max), ["copy", "pool"]),
     "average pool": (lambda h, v, w: jax.nn.relu(window(h, 0, lax.add) / 6), ["pool + clip"]),
+    "large max pool": (lambda h, v, w: large_window(h, -np.inf, lax.max), ["pool"]),
+    "large average pool": (lambda h, v, w: jax.nn.relu(large_window(h, 0, lax.add) / 50), ["pool + clip"]),
     "zero padding": (lambda h, v, w: margins(h, 0), []),
     "other padding": (lambda h, v, w: margins(h, 1.5), ["copy"]),
     "squeeze and excitation": (lambda h, v, w: h * jax.nn.sigmoid(h.mean((2, 3), keepdims=True)), ["mean"]),
@@ -226,3 +234,146 @@ def test_a_gate_reads_the_result_of_a_kernel_that_a_mean_has_rounded(compare):
 
     rng = np.random.default_rng(0)
     assert {"copy + scale", "mean"} <= set(compare(excited, normal(rng, 1, 32, 32, 16), normal(rng, 1, 1, 16, 16)))
+
+
+def standardized(x, axes):
+    deviations = x - x.mean(axes, keepdims=True)
+    return deviations / jnp.sqrt(jnp.square(deviations).mean(axes, keepdims=True) + 1e-3)
+
+
+def as_pytorch_exports(h, v):
+    y = standardized(h.reshape(2, 4, -1), 2) * v[0, :4].reshape(1, 4, 1) + v[1, :4].reshape(1, 4, 1)
+    return jax.nn.silu(norm(y.reshape(h.shape), v))
+
+
+# With the kernel that it must get.
+GROUP_NORMS = {
+    "exported": (as_pytorch_exports, "group norm + scale + silu"),
+    "instance": (lambda h, v: jax.nn.relu(standardized(h, (2, 3)) + h), "group norm + residual + clip"),
+    "groups": (lambda h, v: standardized(h.reshape(2, 8, 2, 9, 11), (2, 3, 4)).reshape(h.shape), "group norm"),
+    "one group": (lambda h, v: standardized(h, (1, 2, 3)) * 2, "group norm"),
+    "a gain along the width": (lambda h, v: standardized(h, (2, 3)) * v[0, :11], "group norm"),
+    "lines": (lambda h, v: standardized(h, 3), None),
+    "parts of channels": (lambda h, v: standardized(h.reshape(2, 3, -1), 2).reshape(h.shape), None),
+    "across examples": (lambda h, v: standardized(h.reshape(1, 4, -1), 2).reshape(h.shape), None),
+    "not centred": (lambda h, v: h / jnp.sqrt(jnp.square(h).mean((2, 3), keepdims=True) + 1e-3), None),
+}
+
+
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("name", GROUP_NORMS)
+def test_group_norms(compare, name):
+    rng, (block, kernel) = np.random.default_rng(0), GROUP_NORMS[name]
+    x, v, w = normal(rng, 2, 16, 9, 11), normal(rng, 3, 16), normal(rng, 16, 16, 3, 3) / 12
+    found = compare(lambda x, v, w: conv(block(conv(x, w), v), w), x, v, w)
+    assert [each for each in found if "group norm" in each] == ([kernel] if kernel else [])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("groups", [None, 1, 4])
+def test_the_group_norm_op(best_isa, groups):
+    rng, sd = np.random.default_rng(0), sdjax.SameDiff()
+    feeds = {"x": normal(rng, 2, 16, 9, 11)}
+    gain, bias = (sd.var(name, normal(rng, 16)) for name in ("gain", "bias"))
+    h = build(sd, "conv_nd", sd.placeholder("x", (2, 16, 9, 11)), sd.var("w", normal(rng, 16, 16, 3, 3)))
+    build(sd, "conv_nd", sd.nn.group_norm(h, groups, gain, bias), sd["w"]).rename("y")
+    assert any("group norm" in name for name in sd.explain(feeds).rewrites)
+    assert_same_as_unoptimised(sd, feeds, "y")
+
+
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(n, marks=pytest.mark.full) for n in range(6, 60))])
+def test_volumes_and_uneven_groups(compare, seed):
+    rng, rank = np.random.default_rng(seed), 3 if seed % 3 else 2
+    layers = [(8, 1, 2), (8, 4, 1), (8, 2, 6), (8, 4, 2)] + [(1, 3, 16), (1, 16, 9), (8, 1, 1), (2, 8, 8)] * 2 * (
+        rank - 2
+    )
+    groups, inputs, outputs = layers[rng.integers(len(layers))]
+    kernel, strides, spacing, dilation = (
+        tuple(rng.choice(each, rank).tolist()) for each in ([1, 2, 3], *[[1, 1, 2]] * 3)
+    )
+    padding = rng.integers(-1, 3, (rank, 2)).tolist()
+    if seed % 5 == 4:
+        kernel, strides, spacing, padding = (
+            (3, 1, 1)[:rank],
+            (2, 1, 1)[:rank],
+            (1,) * rank,
+            [(1, 1), (0, 0), (0, 0)][:rank],
+        )
+
+    def layer(x, w):
+        return lax.conv_general_dilated(x, w, strides, padding, spacing, dilation, feature_group_count=groups)
+
+    x, w = normal(rng, 2, groups * inputs, *(9, 12, 13)[-rank:]), normal(rng, groups * outputs, inputs, *kernel)
+    x.flat[7] = np.nan
+    assert any("convolution" in name or "matmul" in name for name in compare(layer, x, w))
+    assert not compare.trace.has("conv_general_dilated")
+
+
+@pytest.mark.full
+def test_pools_and_gradients_of_volumes(compare):
+    def network(x, w):
+        h = lax.conv_general_dilated(x, w, (1, 1, 1), "SAME")
+        geometry = (1, 1, 3, 2, 3), (1, 1, 2, 1, 2), [(0, 0), (0, 0), (1, 1), (0, 1), (2, 0)]
+        return lax.reduce_window(h, -np.inf, lax.max, *geometry), lax.reduce_window(h, 0.0, lax.add, *geometry) / 18
+
+    rng = np.random.default_rng(0)
+    x, w = normal(rng, 2, 8, 18, 5, 6), normal(rng, 16, 8, 3, 3, 3)
+    assert "pool" in compare(network, x, w)
+    assert not compare.trace.has("conv_general_dilated", "reduce_window_max", "reduce_window_sum")
+    compare(jax.grad(lambda x, w: jnp.square(network(x, w)[1]).sum(), (0, 1)), x, w)
+    assert not compare.trace.has("conv_general_dilated")
+
+
+GATES = {
+    "WaveNet": (lambda a, b: jnp.tanh(a) * jax.nn.sigmoid(b), True),
+    "GeGLU": (lambda a, b: b * (0.5 * a * (1 + lax.erf(a * 0.5**0.5))), True),
+    "SwiGLU": (lambda a, b: jax.nn.silu(a) * b, True),
+    "another function": (lambda a, b: jnp.sin(a) * b, False),
+    "a shifted operand": (lambda a, b: a * jax.nn.sigmoid(b + 1), False),
+    "of both": (lambda a, b: (a * jax.nn.sigmoid(b)) * b, False),
+    "one row": (lambda a, b: jnp.tanh(a) * b[:1], False),
+}
+
+
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("name", GATES)
+def test_gates(compare, name):
+    rng, (gate, is_native) = np.random.default_rng(0), GATES[name]
+    x, w = normal(rng, 30, 20), normal(rng, 20, 40)
+    assert ("gate" in compare(lambda x, w: gate(*jnp.split(x @ w, 2, 1)) @ w, x, w)) == is_native
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize(("mode", "axis"), [("fill", 0), ("clip", 0), ("fill", 1)])
+def test_lookups(compare, mode, axis):
+    rng = np.random.default_rng(0)
+    ids, table = rng.integers(-23, 23, (2, 20), np.int32), normal(rng, 20, 20)
+    found = compare(lambda ids, table: jnp.take(table, ids, axis, mode=mode) @ table, ids, table)
+    assert ("lookup" in found) == (axis == 0)
+
+
+def test_short_reductions_are_unrolled(compare):
+    compare(lambda x: (x.sum(1), x.max(1), x.min(3)), normal(np.random.default_rng(0), 40, 3, 50, 4))
+    assert not compare.trace.has("reduce_sum", "reduce_max", "reduce_min")
+
+
+@pytest.mark.parametrize("largest", [pytest.param(True, marks=pytest.mark.full), False])
+def test_top_k(best_isa, largest):
+    rng, sd = np.random.default_rng(0), sdjax.SameDiff()
+    x = rng.choice(np.float32([np.nan, -np.nan, np.inf, -np.inf, 0, -0.0, 1, -2]), (40, 30))
+    positions = sd.top_k(sd.placeholder("x", x.shape), 27, largest=largest)[1]
+    expected = np.lexsort((-x, ~np.isnan(x))) if largest else np.argsort(x, kind="stable")
+    np.testing.assert_array_equal(positions.eval({"x": x}), expected[:, :27])
+    assert "native top k" in sd.explain({"x": x}).rewrites
+    sd.kernels = False
+    np.testing.assert_array_equal(positions.eval({"x": x}), expected[:, :27])
+
+
+def test_high_level_primitives_leave_the_rest_optimised(best_isa):
+    rng, sd = np.random.default_rng(0), sdjax.SameDiff()
+    x, w = normal(rng, 32, 64), normal(rng, 64, 64)
+    y = (sd.placeholder("x", x.shape) @ sd.var("w", w)).rename("y")
+    sd.argwhere(y > 0, size=3, name="first")
+    assert sd.explain({"x": x}).rewrites["native packed matmul"] == ["y"]
+    np.testing.assert_array_equal(sd["first"].eval({"x": x}), np.argwhere(x @ w > 0)[:3])

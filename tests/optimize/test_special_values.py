@@ -123,6 +123,19 @@ ROWS = {
         scale=lambda run, arrays: {"y": 0, "x": sum_of_magnitudes(run, {**arrays, "x": signed(arrays["x"])})["x"]},
     ),
     "average pool": Row("pool unrolled", lambda sd, x: sd.cnn.avg_pooling2d(x, 2, stride=(1, 3)), {"x": IMAGES}),
+    "large average pool": Row(
+        "pool unrolled", lambda sd, x: sd.cnn.avg_pooling2d(x, (5, 7), stride=(2, 1), padding=2), {"x": IMAGES}
+    ),
+    "large max pool": Row(
+        "pool unrolled",
+        lambda sd, x: sd.cnn.max_pooling2d(x, (7, 5), stride=(1, 2), padding=2),
+        {"x": (2, 4, 12, 14)},
+        scale=lambda run, arrays: {"y": 0, "x": sum_of_magnitudes(run, {**arrays, "x": signed(arrays["x"])})["x"]},
+    ),
+    "picture filter": Row(
+        "depthwise", cnn("depthwise_conv2d", padding="same"), {"x": (2, 3, 4, 33), "w": (3, 2, 3, 2)}
+    ),
+    "short sum": Row("short reduction unrolled", lambda sd, x: x.sum(1), {"x": (6000, 3)}),
     "siblings": Row(
         "sibling products merged, common subexpressions, work on weights done once",
         lambda sd, x, w, w2: sd.concat(x @ w, x @ w2, x @ w, axis=1),
@@ -195,6 +208,10 @@ ROWS |= {
         "convolution",
         lambda sd, x, w: sd.cnn.conv2d(x, w, padding="same", groups=8),
         {"x": LARGE_IMAGES, "w": (3, 3, 2, 16)},
+    ),
+    "volumes": Row("3-D as 2-D", cnn("conv3d", padding="same"), {"x": (2, 4, 5, 6, 8), "w": (3, 2, 3, 8, 9)}, True),
+    "channel multiplier": Row(
+        "groups evened out", cnn("depthwise_conv2d", padding="same"), {"x": LARGE_IMAGES, "w": (3, 3, 16, 2)}, True
     ),
     "native layer norm": native("layer norm", layer_norm, {"x": (40, 37)}, scale=largest_along(1), exact=False),
     "native softmax": native("softmax", lambda sd, x: sd.nn.softmax(x), {"x": (40, 37)}, scale=largest_along(1)),

@@ -321,6 +321,34 @@ def normalize(
     return call(isa, "normalize", x.shape, x, gain, bias, sizes=sizes, epsilon=epsilon, centered=centered)
 
 
+def group_norm(
+    x: Any, gain: Any, bias: Any, *tail: Any, isa: str, shape: Shape, epsilon: float, epilogue: Epilogue
+) -> jax.Array:
+    """For [batch, ..., channels]. The gain and the bias have an entry for each group."""
+    sizes = len(x), math.prod(x.shape[1:-1]), x.shape[-1], gain.size
+    return call(isa, "group_norm", shape, x, gain, bias, *tail, sizes=sizes, epsilon=epsilon, **epilogue._asdict())
+
+
+def gate(
+    a: Any, b: Any, *, isa: str, shape: Shape, layouts: tuple[Layout, Layout], activations: tuple[Epilogue, Epilogue]
+) -> jax.Array:
+    """The product of two matrices with contiguous rows, element by element, each after its activation."""
+    options = {f"first_{name}": value for name, value in activations[0]._asdict().items()} | activations[1]._asdict()
+    return call(isa, "gate", shape, a, b, sizes=_as_matrix(shape, 1), a=layouts[0], b=layouts[1], **options)
+
+
+def look_up(table: Any, places: Any, *, isa: str, fill: float) -> jax.Array:
+    """The rows of a matrix at int32 places. A place outside it gives `fill`."""
+    shape, sizes = (*places.shape, table.shape[1]), (*table.shape, places.size)
+    return call(isa, "look_up", shape, table, places, sizes=sizes, fill=fill)
+
+
+def top_k(x: Any, *, isa: str, k: int) -> list[jax.Array]:
+    """As `lax.top_k`."""
+    shapes = [(*x.shape[:-1], k)] * 2
+    return list(call(isa, "top_k", shapes, x, dtype=[np.float32, np.int32], sizes=(*_as_matrix(x.shape, 1), k)))
+
+
 def l1_norm(x: Any, *, isa: str) -> jax.Array:
     return call(isa, "l1_norm", (), x, sizes=(x.size,))
 

@@ -12,6 +12,7 @@ from jax.interpreters import ad, batching, mlir
 hint_p = Primitive("native_hint")
 # Marks attention's values. The operand is how many keys have any weight; the values of the others are finite.
 FILLED = "filled"
+GROUP_NORM = "group norm"  # the operands are images with their channels last, and each group's gain and bias
 _enabled = ContextVar("hints", default=False)
 _rounding = ContextVar("rounding", default=False)
 

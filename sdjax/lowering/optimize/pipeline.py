@@ -10,10 +10,11 @@ from jax.extend.core import jaxpr_as_fun
 from sdjax.kernels.native.hints import hint_p
 from sdjax.lowering.optimize import native
 from sdjax.lowering.optimize.common.subexpressions import merge_subexpressions
-from sdjax.lowering.optimize.cpu import matmul
+from sdjax.lowering.optimize.cpu import matmul, short_reductions
 from sdjax.lowering.optimize.cpu.bodies import BODIES, in_bodies, inline_single_steps
 from sdjax.lowering.optimize.cpu.conv_as_matmul import convolutions_as_matmuls
-from sdjax.lowering.optimize.cpu.depthwise import unroll_depthwise
+from sdjax.lowering.optimize.cpu.depthwise import even_out_groups, unroll_depthwise
+from sdjax.lowering.optimize.cpu.group_norm import mark_group_norms
 from sdjax.lowering.optimize.cpu.layout import put_channels_last
 from sdjax.lowering.optimize.cpu.leaves import scan_over_trees
 from sdjax.lowering.optimize.cpu.narrow_conv import widen_narrow_convolutions
@@ -22,6 +23,7 @@ from sdjax.lowering.optimize.cpu.recurrence import sink_accumulators
 from sdjax.lowering.optimize.cpu.residuals import remat_residuals
 from sdjax.lowering.optimize.cpu.rotary import reverse_halves
 from sdjax.lowering.optimize.cpu.transposed_conv import split_into_phases
+from sdjax.lowering.optimize.cpu.volumes import split_into_planes
 from sdjax.lowering.optimize.native.recurrence import CELLS, use_native_cells
 from sdjax.lowering.optimize.primitives import CONVOLUTION, MATMUL, POOLS
 from sdjax.lowering.optimize.target import Job, Target
@@ -52,17 +54,22 @@ PASSES = {
         Pass(remat_residuals, ["scan"]),
         Pass(sink_accumulators, ["scan"]),
         Pass(strip_max_pool_jvps, ["custom_jvp_call"]),
+        Pass(mark_group_norms, ["reduce_sum"], least_count=2),
         Pass(put_channels_last, [CONVOLUTION, hint_p.name]),
         Pass(split_into_phases, [CONVOLUTION]),
+        Pass(split_into_planes, [CONVOLUTION]),
+        Pass(even_out_groups, [CONVOLUTION]),
         Pass(reverse_halves, ["concatenate"]),
         NATIVE,  # the passes below see only what it leaves to XLA
         Pass(native.use_native_rows, [MATMUL], least_size=native.SMALLEST // 4),
+        Pass(native.use_native_top_k, ["top_k"], least_size=native.SMALLEST),
         Pass(scan_over_trees, ["gather"]),
         Pass(matmul.order_operands, [MATMUL], least_size=matmul.SMALLEST),
         Pass(widen_narrow_convolutions, [CONVOLUTION]),
         Pass(unroll_depthwise, [CONVOLUTION]),
         Pass(convolutions_as_matmuls, [CONVOLUTION]),
         Pass(unroll_pools, POOLS),
+        Pass(short_reductions.unroll_reductions, short_reductions.COMBINERS, least_size=short_reductions.SMALLEST),
         Pass(matmul.drop_precision, [MATMUL], least_size=matmul.SMALLEST),
         Pass(lambda trace, job: in_bodies(trace, job, optimise), BODIES),
     ],

@@ -102,6 +102,14 @@ def is_optimisable(closed: Any, *, on_mesh: bool = False) -> bool:
     )
 
 
+def without_high_primitives(closed: Any) -> Any:
+    """JAX 0.12 traces `nonzero`, `searchsorted` and others as high-level primitives, which no pass could keep."""
+    if not closed.jaxpr.is_high or closed.jaxpr.effects:
+        return closed
+    low = jax.jit(core.jaxpr_as_fun(closed)).trace(*closed.in_avals).lojax.jaxpr
+    return low if len(low.in_avals) == len(closed.in_avals) else closed  # or it closes over tracers
+
+
 def flatten(closed: Any, final: bool) -> Trace:
     """The program with its calls inlined. A `final` one is never differentiated, so it loses its gradient rules."""
     inputs, equations, constants = [fresh(var) for var in closed.jaxpr.invars], list[Equation](), dict[Var, Any]()

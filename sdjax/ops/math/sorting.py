@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 from jax import lax
 
 from sdjax.ir.dtypes import is_float
@@ -39,9 +40,10 @@ def top_k(
         raise shape_problem(f"cannot take {k} of the {x.shape[axis]} elements along axis {axis} of {{}}", x)
     rows = xp.moveaxis(x, axis, -1)
     keys = lax.stop_gradient(rows)
-    if largest and is_float(x.dtype) and k > 0:
+    if (is_float(x.dtype) if largest else x.dtype == np.float32) and k > 0:
         # Much faster than a sort, but it distinguishes -0 from 0, and puts a NaN with the sign bit last.
-        keys = xp.where(xp.isnan(keys), math.nan, xp.where(keys == 0, 0, keys))
+        nan, keys = (math.nan, keys) if largest else (math.copysign(math.nan, -1), -keys)
+        keys = xp.where(xp.isnan(keys), nan, xp.where(keys == 0, 0, keys))
         positions = lax.top_k(keys, k)[1].astype(index_dtype())
     else:
         positions = argsort(keys, descending=largest)[..., :k]

@@ -272,6 +272,38 @@ struct Normalization {
 };
 void normalize(const Pool& pool, const Normalization& problem);
 
+// Standardizes each group of neighbouring columns in [batch, rows, columns], over all the rows.
+struct GroupNorm {
+  i64 batch, rows, columns, groups;
+  const float *x, *gain, *bias;  // the last two have an entry for each group
+  float epsilon;
+  Epilogue epilogue;
+  float* out;
+};
+void group_norm(const Pool& pool, const GroupNorm& problem);
+
+// out = first(a) * second(b), element by element. The rows of a and b are contiguous.
+struct Gate {
+  i64 rows, columns;
+  Matrix a, b;
+  Epilogue first, second;  // only their activations
+  float* out;
+};
+void gate(const Pool& pool, const Gate& problem);
+
+// Copies the rows of a table at some places. One outside the table gives `fill`.
+struct Lookup {
+  i64 rows, columns, count;
+  const float* table;
+  const std::int32_t* places;
+  float fill;
+  float* out;
+};
+void look_up(const Pool& pool, const Lookup& problem);
+
+// The k largest of each row, in the total order of floats, and their positions. Of ties, the first comes first.
+void top_k(const Pool& pool, i64 rows, i64 columns, i64 k, const float* x, float* values, std::int32_t* positions);
+
 // An LSTM or a GRU, as `scan_cell` in recurrence.py defines them. Sequences are [steps, batch, some runs of units].
 struct Recurrence {
   i64 steps, batch, units;

@@ -1,4 +1,4 @@
-// Softmax and normalization along the last axis, and means across it.
+// Softmax and normalization along the last axis, means and group norms across it, gates, lookups and top k.
 #include "gemm.h"
 
 namespace sdjax {
@@ -73,7 +73,133 @@ void sum_blocks(const Pool& pool, const ColumnMeans& p, i64 block) {
   });
 }
 
+// The sum of term(row) for some rows, in several chains.
+template <class Term>
+ALWAYS_INLINE Vec sum_column(i64 rows, Term term) {
+  Vec sums[4] = {};
+  i64 row = 0;
+  for (; row + 4 <= rows; row += 4) {
+    UNROLL for (int i = 0; i < 4; ++i) sums[i] += term(row + i);
+  }
+  for (; row < rows; ++row) sums[0] += term(row);
+  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
+// Each column's mean, and the sum of its squared deviations from that.
+void column_moments(const float* x, i64 rows, i64 columns, float* means, float* squares) {
+  for (i64 n = 0; n < columns; n += kLanes) {
+    const auto read = [=](i64 row) { return load(x + row * columns + n, columns - n); };
+    const Vec mean = sum_column(rows, read) / static_cast<float>(rows);
+    store(means + n, mean, columns - n);
+    store(squares + n, sum_column(rows, [=](i64 row) { return (read(row) - mean) * (read(row) - mean); }), columns - n);
+  }
+}
+
+constexpr i64 kCachedBlock = 2048;  // elements that go through several steps while they are in the L1 cache
+
 }  // namespace
+
+// The moments of blocks of rows are merged, so x is read once for both, and a large mean cancels nothing.
+void group_norm(const Pool& pool, const GroupNorm& p) {
+  const i64 block = even_piece(p.rows, 128), blocks = ceil_div(p.rows, block), columns = p.columns;
+  const i64 parts = p.batch * blocks, width = columns / p.groups, cost = 4 * block * ceil_div(columns, kLanes);
+  float* means = scratch(Scratch::kResults, (2 * parts + 3 * p.batch) * columns);
+  float *squares = means + parts * columns, *centers = squares + parts * columns;
+  float *scales = centers + p.batch * columns, *shifts = scales + p.batch * columns;
+  const auto first_row = [&](i64 part) { return part / blocks * p.rows + part % blocks * block; };
+  const auto rows_in = [&](i64 part) { return min(block, p.rows - part % blocks * block); };
+  pool.run_ranges(parts, cost, [&](i64 begin, i64 end) {
+    for (i64 part = begin, at = begin * columns; part < end; ++part, at += columns) {
+      column_moments(p.x + first_row(part) * columns, rows_in(part), columns, means + at, squares + at);
+    }
+  });
+  pool.run_ranges(p.batch * p.groups, 8 * blocks * width, [&](i64 begin, i64 end) {
+    for (i64 index = begin; index < end; ++index) {
+      const i64 image = index / p.groups, group = index % p.groups;
+      const auto average = [&](auto term) {
+        double total = 0;
+        for (i64 i = 0, at = image * blocks * columns + group * width; i < blocks; ++i, at += columns) {
+          for (i64 n = at; n < at + width; ++n) total += term(n, static_cast<double>(min(block, p.rows - i * block)));
+        }
+        return total / (p.rows * width);
+      };
+      const double mean = average([=](i64 n, double rows) { return rows * means[n]; });
+      const double variance =
+          average([=](i64 n, double rows) { return squares[n] + rows * (means[n] - mean) * (means[n] - mean); });
+      for (i64 n = index * width; n < (index + 1) * width; ++n) {
+        centers[n] = mean, scales[n] = p.gain[group] / __builtin_sqrt(variance + p.epsilon), shifts[n] = p.bias[group];
+      }
+    }
+  });
+  pool.run_ranges(parts, 3 * cost, [&](i64 begin, i64 end) {
+    for (i64 part = begin, step = round_up(ceil_div(kCachedBlock, columns), kTileRows); part < end; ++part) {
+      Epilogue standardize;
+      const i64 own = part / blocks * columns;
+      standardize.center = centers + own, standardize.scale = scales + own, standardize.shift = shifts + own;
+      for (i64 row = first_row(part), last = row + rows_in(part); row < last; row += step) {
+        const i64 at = row * columns, rows = min(step, last - row);
+        finish(standardize, p.out + at, columns, rows, columns, {p.x + at, columns, 1});
+        finish(p.epilogue.at(at, 0), p.out + at, columns, rows, columns);
+      }
+    }
+  });
+}
+
+void gate(const Pool& pool, const Gate& p) {
+  const i64 columns = p.columns, block = ceil_div(kCachedBlock, columns);
+  pool.run_ranges(ceil_div(p.rows, block), 24 * ceil_div(block * columns, kLanes), [&](i64 begin, i64 end) {
+    float* second = scratch(Scratch::kRight, block * columns);
+    for (i64 row = begin * block; row < end * block; row += block) {
+      const i64 rows = min(block, p.rows - row), size = rows * columns;
+      float* out = p.out + row * columns;
+      finish(p.first, out, columns, rows, columns, p.a.at(row, 0));
+      finish(p.second, second, columns, rows, columns, p.b.at(row, 0));
+      for (i64 n = 0; n < size; n += kLanes)
+        store(out + n, load(out + n, size - n) * load(second + n, size - n), size - n);
+    }
+  });
+}
+
+void look_up(const Pool& pool, const Lookup& problem) {
+  constexpr i64 kAhead = 4;
+  pool.run_ranges(problem.count, 16 * ceil_div(problem.columns, kLanes), [&](i64 begin, i64 end) {
+    const Lookup p = problem;  // a copy, which no store can change
+    for (i64 row = begin; row < end; ++row) {
+      const i64 place = p.places[row], later = p.places[min(row + kAhead, end - 1)];
+      for (i64 n = 0; n < p.columns; n += kLanes) {
+        prefetch(address_of(p.table, later * p.columns + n));
+        const bool inside = place >= 0 && place < p.rows;
+        store(p.out + row * p.columns + n,
+              inside ? load(p.table + place * p.columns + n, p.columns - n) : splat(p.fill), p.columns - n);
+      }
+    }
+  });
+}
+
+void top_k(const Pool& pool, i64 rows, i64 columns, i64 k, const float* x, float* values, std::int32_t* positions) {
+  pool.run_ranges(rows, columns + 100 * k, [=](i64 begin, i64 end) {
+    i64* best =
+        scratch<i64>(Scratch::kLeft, k);  // in falling order. Each is a key, and then the position's complement.
+    for (i64 row = begin; row < end; ++row) {
+      const float* from = x + row * columns;
+      for (i64 i = 0; i < k; ++i) best[i] = INT64_MIN;
+      for (i64 n = 0; n < columns; n += kLanes) {
+        const Ints bits = Ints(load(from + n, columns - n)), keys = bits < 0 ? bits ^ INT32_MAX : bits;
+        if (sum_lanes(keys >= static_cast<std::int32_t>(best[k - 1] >> 32) ? splat(1) : Vec{}) == 0) continue;
+        for (i64 lane = 0; lane < min(kLanes, columns - n); ++lane) {
+          const i64 entry = keys[lane] * (i64{1} << 32) + (INT32_MAX - n - lane);
+          if (entry < best[k - 1]) continue;
+          i64 i = k - 1;
+          for (; i > 0 && best[i - 1] < entry; --i) best[i] = best[i - 1];
+          best[i] = entry;
+        }
+      }
+      for (i64 i = 0, at = row * k; i < k; ++i, ++at) {
+        positions[at] = INT32_MAX - (best[i] & INT32_MAX), values[at] = from[positions[at]];
+      }
+    }
+  });
+}
 
 // Sums of a few rows at a time are summed in turn, so that a long column loses little precision.
 void column_means(const Pool& pool, const ColumnMeans& problem) {

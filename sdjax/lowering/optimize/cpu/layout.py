@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from jax import lax
 
-from sdjax.kernels.native.hints import hint_p
+from sdjax.kernels.native.hints import GROUP_NORM, hint_p
 from sdjax.lowering.optimize.editor import Editor
 from sdjax.lowering.optimize.native.matching import RESHAPES, is_reshape
 from sdjax.lowering.optimize.native.views import View
@@ -27,7 +27,7 @@ def put_channels_last(trace: Trace, job: Job) -> Trace:
     sums = {each.outvars[0] for each in trace.equations if _is_hint(each, "integer convolution")}
     if not sums and not trace.has(CONVOLUTION):
         return trace
-    images = _convolved(trace)
+    images = convolved(trace)
 
     def rule(edit: Editor, equation: Equation) -> Atom | list[Atom] | None:
         name, is_image = equation.primitive.name, equation.outvars[0] in images
@@ -61,13 +61,16 @@ def _is_hint(equation: Equation, kernel: str) -> bool:
     return equation.primitive is hint_p and equation.params["kernel"] == kernel
 
 
-def _convolved(trace: Trace) -> set[Var]:
+def convolved(trace: Trace) -> set[Var]:
     """The values that reach a channels-first convolution's images through ops that a transpose may sink through."""
     found: set[Var] = set()
+    normalized = {each.invars[1] for each in trace.equations if _is_hint(each, GROUP_NORM)}
     for equation in reversed(trace.equations):
         name = equation.primitive.name
         if name == CONVOLUTION and equation.params["dimension_numbers"].lhs_spec[:2] == (0, 1):
             found.update(variables(equation.invars[:1]))
+        elif name == "transpose" and equation.outvars[0] in normalized:  # which has its channels last too
+            found.update(variables(equation.invars))
         elif found.isdisjoint(equation.outvars):
             continue
         elif (name in _SINKABLE and name != "transpose") or _is_hint(equation, "resize"):

@@ -65,12 +65,30 @@ def strip_max_pool_jvps(trace: Trace, job: Job) -> Trace:
 def unroll_pools(trace: Trace, job: Job) -> Trace:
     def rule(edit: Editor, equation: Equation) -> Atom | None:
         function = _UNROLLED.get(equation.primitive.name)
-        if function is None or (window := _Window.of(equation)) is None:
+        window = _Window.of(equation)
+        if function is None or not (windows := [window] if window else _separated(equation) if job.final else []):
             return None
         edit.note("pool unrolled")
-        return edit.emit(function, equation.invars[0], window=window)
+        return functools.reduce(lambda x, each: edit.emit(function, x, window=each), windows, equation.invars[0])
 
     return rewrite(trace, job, rule, *POOLS)
+
+
+def _separated(pool: Equation) -> list[_Window]:
+    """For large windows that overlap, one for each axis in turn. Otherwise none."""
+    params, rank = pool.params, pool.invars[0].aval.ndim
+    whole = _Window(params["window_dimensions"], params["window_strides"], params["padding"])
+    if {*params["base_dilation"], *params["window_dilation"]} != {1} or not is_float32(pool):
+        return []
+    if max(whole.kernel, default=1) > _MOST_TAPS or pool.outvars[0].aval.size * 4 < pool.invars[0].aval.size:
+        return []
+    nothing = _Window((1,) * rank, (1,) * rank, ((0, 0),) * rank)
+
+    def along(axis: int) -> _Window:
+        fields: Any = ((*rest[:axis], own[axis], *rest[axis + 1 :]) for own, rest in zip(whole, nothing, strict=True))
+        return _Window(*fields)
+
+    return [window for window in map(along, range(rank)) if window != nothing]
 
 
 def _sum(x: Any, window: _Window) -> Any:

@@ -10,17 +10,18 @@ from dataclasses import replace
 from sdjax.kernels.native import library
 from sdjax.kernels.native.hints import hint_p
 from sdjax.kernels.registry import Kernel, choose, register
-from sdjax.lowering.optimize.editor import Editor
+from sdjax.lowering.optimize.editor import Editor, rewrite
 from sdjax.lowering.optimize.native.attention import find_attention
 from sdjax.lowering.optimize.native.convolution import find_convolution
 from sdjax.lowering.optimize.native.hinted import find_hinted
 from sdjax.lowering.optimize.native.integer import find_dynamic_quantization, find_integer_product
 from sdjax.lowering.optimize.native.matching import PREFIX, Dataflow, Fusion
 from sdjax.lowering.optimize.native.matmul import find_matmul, operands_of
-from sdjax.lowering.optimize.native.normalization import find_l1_norm, find_normalization, find_softmax
+from sdjax.lowering.optimize.native.normalization import find_group_norm, find_l1_norm, find_normalization, find_softmax
 from sdjax.lowering.optimize.native.pieces import MOVES, SCALINGS, find_pieces
 from sdjax.lowering.optimize.native.pooling import find_mean, find_pool
 from sdjax.lowering.optimize.native.quantized import find_quantized_matmul
+from sdjax.lowering.optimize.native.rows import find_gate, find_lookup, top_k
 from sdjax.lowering.optimize.primitives import CONVOLUTION, MATMUL
 from sdjax.lowering.optimize.target import Job, note
 from sdjax.lowering.optimize.trace import Atom, Equation, Trace, Var, node_of, without_dead_code
@@ -28,6 +29,7 @@ from sdjax.lowering.optimize.trace import Atom, Equation, Trace, Var, node_of, w
 # Each pattern with its finder and the primitives that this starts from. Earlier ones have the first pick of equations.
 _PATTERNS = {
     "attention": (find_attention, [MATMUL]),
+    "group norm": (find_group_norm, [hint_p.name]),
     "softmax": (find_softmax, ["div"]),
     "norm": (find_normalization, ["mul", "div"]),
     "L1 norm": (find_l1_norm, ["reduce_sum"]),
@@ -39,9 +41,11 @@ _PATTERNS = {
     "convolution": (find_convolution, [CONVOLUTION]),
     "trees and images": (find_hinted, [hint_p.name]),
     "mean": (find_mean, ["div", "reduce_sum"]),
+    "gate": (find_gate, ["mul"]),
+    "lookup": (find_lookup, ["gather"]),
     "copy": (find_pieces, [*MOVES, *SCALINGS]),
 }
-_BETWEEN_KERNELS = ("mean", "copy")  # these are looked for in what the others leave
+_BETWEEN_KERNELS = ("mean", "gate", "lookup", "copy")  # these are looked for in what the others leave
 ON_CODES = ("quantized matmul", "int8 product", "dynamic quantization")  # these win even in the body of a loop
 PRIMITIVES = (MATMUL, CONVOLUTION, "reduce_sum", hint_p.name)  # every pattern has one of these
 SMALLEST = 1 << 10  # elements of an operand. A program with none so large is left to XLA.
@@ -50,8 +54,12 @@ for _name, (_finder, _) in _PATTERNS.items():
     register(Kernel(PREFIX + _name, PREFIX + _name, _finder, platforms=frozenset(["cpu"]), needs_triton=False))
 
 
+def is_enabled(job: Job) -> bool:
+    return job.final and job.target.kernels is not False and bool(library.status().instruction_set)
+
+
 def use_native_kernels(trace: Trace, job: Job, patterns: Collection[str] = _PATTERNS) -> Trace:
-    if not job.final or job.target.kernels is False or not library.status().instruction_set:
+    if not is_enabled(job):
         return trace
     changed = _replace(trace, job, [name for name in patterns if name not in _BETWEEN_KERNELS])
     return (
@@ -65,6 +73,11 @@ def use_native_rows(trace: Trace, job: Job) -> Trace:
     if all(pair and pair[0].atom.aval.size == pair[0].size(pair[0].summed) for pair in products):
         return use_native_kernels(trace, job, ["matmul"])
     return trace
+
+
+def use_native_top_k(trace: Trace, job: Job) -> Trace:
+    """It has two results, so it is no `Fusion`."""
+    return rewrite(trace, job, top_k, "top_k") if is_enabled(job) else trace
 
 
 def _replace(trace: Trace, job: Job, patterns: Collection[str]) -> Trace:

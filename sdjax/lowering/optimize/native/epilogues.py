@@ -98,6 +98,20 @@ def find_prologue(flow: Dataflow, result: Atom) -> tuple[Atom, Epilogue]:
     return result, Epilogue()
 
 
+def activation_before(flow: Dataflow, result: Atom) -> tuple[Atom, Epilogue]:
+    """(x, f) such that `result` is f(x). Where it is no activation, f is the identity."""
+    x = result
+    for _ in range(_MAX_EQUATIONS if flow.rounding else 0):
+        equation = flow.producer(x, *_PARTS)
+        operands = [atom for atom in equation.invars if flow.scalar(atom) is None] if equation else []
+        if not operands or operands[0].aval.shape != result.aval.shape:
+            break
+        x = operands[0]
+        if any(each is result for each in _functions_of(flow, x)) and (found := _classify(_expand(flow, result, x))):
+            return x, found
+    return result, Epilogue()
+
+
 def _extended(flow: Dataflow, tail: Tail, user: Equation, x: Var, columns: int) -> Tail | None:
     """The tail with one more sum or product, if that comes after those that it has."""
     name, other, tail = user.primitive.name, other_operand(user, x), tail._replace(result=user.outvars[0])

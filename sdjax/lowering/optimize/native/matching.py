@@ -47,6 +47,9 @@ class Dataflow:
         """Whether these follow from weights and constants alone, so that work on them is done once."""
         return bool(self._trace.weights) and self._varying.isdisjoint(variables(atoms))
 
+    def is_input(self, atom: Atom) -> bool:
+        return not is_literal(atom) and atom not in self._producers
+
     def is_replaced_by_copy(self, atom: Atom) -> bool:
         """Whether `atom` is all that the program reads of a weight, so that a packed copy of it costs no memory."""
         while (

@@ -1,4 +1,4 @@
-"""Softmax, layer norm and RMS norm over trailing axes, and the L1 norm, as native kernels."""
+"""Softmax, layer norm and RMS norm over trailing axes, group norm and the L1 norm, as native kernels."""
 
 import math
 from typing import NamedTuple
@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from sdjax.kernels.native import calls
+from sdjax.kernels.native.hints import GROUP_NORM
 from sdjax.lowering.optimize.editor import Editor
-from sdjax.lowering.optimize.native.epilogues import is_row
+from sdjax.lowering.optimize.native.epilogues import find_tail, is_row
 from sdjax.lowering.optimize.native.matching import (
     RESHAPES,
     Dataflow,
@@ -19,7 +20,7 @@ from sdjax.lowering.optimize.native.matching import (
     renamed,
 )
 from sdjax.lowering.optimize.native.views import flat
-from sdjax.lowering.optimize.trace import Atom, Equation, Var
+from sdjax.lowering.optimize.trace import Atom, Equation
 
 _MIN_COLUMNS, _MIN_SIZE = 16, 256  # XLA fills its vectors better on shorter rows, and fuses small arrays
 _MIN_SUMMED = 1 << 12
@@ -29,6 +30,13 @@ class Softmax(NamedTuple):
     scores: Atom
     axes: int  # how many, from the end
     guarded: bool  # a row of minus infinity gives zeros
+
+
+class Normalization(NamedTuple):
+    x: Atom
+    axes: int  # how many, from the end
+    epsilon: float
+    centered: bool
 
 
 def find_softmax(flow: Dataflow, equation: Equation) -> Fusion | None:
@@ -102,10 +110,9 @@ def _is_worthwhile(x: Atom, axes: int) -> bool:
     return x.aval.dtype == np.float32 and x.aval.size >= _MIN_SIZE and _columns(x, axes) >= _MIN_COLUMNS
 
 
-def find_normalization(flow: Dataflow, equation: Equation) -> Fusion | None:
-    """x / sqrt(mean(x * x) + epsilon) * gain + bias, where x may be y - mean(y)."""
-    if not flow.rounding:
-        return None
+def match_normalization(flow: Dataflow, equation: Equation) -> Normalization | None:
+    """x / sqrt(mean(x * x) + epsilon), where x may be y - mean(y), and nothing else reads its parts."""
+    (result,) = equation.outvars
     if equation.primitive.name == "div":
         pairs = [(equation.invars[0], _operand_of(flow, flow.divisor(equation), "sqrt"))]
     else:
@@ -114,19 +121,22 @@ def find_normalization(flow: Dataflow, equation: Equation) -> Fusion | None:
         if radicand is None or (shifted := flow.with_scalar(radicand, "add")) is None:
             continue
         squares, axes = _mean(flow, shifted[0])
-        if _is_square(flow, squares, x) and x.aval.shape == equation.outvars[0].aval.shape and _is_worthwhile(x, axes):
-            return _normalization(flow, x, equation.outvars[0], axes, shifted[1])
+        if not (_is_square(flow, squares, x) and x.aval.shape == result.aval.shape and _is_worthwhile(x, axes)):
+            continue
+        difference = flow.producer(x, "sub")
+        centers = difference and _mean(flow, difference.invars[1]) == (difference.invars[0], axes)
+        if difference and centers and flow.is_private(difference.invars[:1], result):
+            return Normalization(flow.unrounded(difference.invars[0]), axes, shifted[1], centered=True)
+        if flow.is_private([x], result):
+            return Normalization(flow.unrounded(x), axes, shifted[1], centered=False)
     return None
 
 
-def _normalization(flow: Dataflow, x: Atom, result: Var, axes: int, epsilon: float) -> Fusion | None:
-    centered, difference = False, flow.producer(x, "sub")
-    centers = difference and _mean(flow, difference.invars[1]) == (difference.invars[0], axes)
-    if difference and centers and flow.is_private(difference.invars[:1], result):
-        centered, x = True, difference.invars[0]
-    if not flow.is_private([x], result):
+def find_normalization(flow: Dataflow, equation: Equation) -> Fusion | None:
+    """With the gain and the bias that follow it."""
+    if not flow.rounding or (found := match_normalization(flow, equation)) is None:
         return None
-    x = flow.unrounded(x)
+    (x, axes, epsilon, centered), (result,) = found, equation.outvars
     affine: list[Atom | None] = []
     for primitive in ("mul", "add"):
         user = flow.only_user(result, primitive)
@@ -142,6 +152,20 @@ def _normalization(flow: Dataflow, x: Atom, result: Var, axes: int, epsilon: flo
         return call(edit, calls.normalize, *operands, epsilon=epsilon, centered=centered, axes=axes)
 
     return Fusion("layer norm" if centered else "RMS norm", (x, *affine), result, emit)
+
+
+def find_group_norm(flow: Dataflow, hint: Equation) -> Fusion | None:
+    if hint.params["kernel"] != GROUP_NORM:
+        return None
+    operands, (result,) = hint.invars[1:], hint.outvars
+    tail = find_tail(flow, result, result.aval.shape[-1], whole=True)
+
+    def emit(edit: Editor) -> Atom:
+        x, gain, bias = edit.read(operands)
+        options = {"shape": tail.result.aval.shape, "epsilon": hint.params["epsilon"], "epilogue": tail.epilogue}
+        return call(edit, calls.group_norm, x, flat(edit, gain), flat(edit, bias), *tail.read(edit), **options)
+
+    return Fusion(tail.describe("group norm"), (*operands, *tail.operands), tail.result, emit)
 
 
 def _operand_of(flow: Dataflow, atom: Atom, primitive: str) -> Atom | None:

@@ -42,7 +42,7 @@ def find_pieces(flow: Dataflow, equation: Equation) -> Fusion | None:
         axis = equation.params["dimension"]
         starts = np.cumsum([0, *(x.aval.shape[axis] for x in equation.invars)]) * View.whole(result).strides[axis]
         parts = [(view_of(flow, x), int(start)) for x, start in zip(equation.invars, starts, strict=False)]
-    elif not _must_be_stored(flow, tail.result):
+    elif not must_be_stored(flow, tail.result):
         return None
     elif name == "pad":
         config = np.array(equation.params["padding_config"])
@@ -75,19 +75,19 @@ def _find_scaling(flow: Dataflow, equation: Equation) -> Fusion | None:
         if flow.producer(x, "concatenate") and flow.only_user(x, *SCALINGS):
             return None  # it will be that one's tail
         tail = find_tail(flow, x, x.aval.shape[-1], whole=True, first=equation)
-        if tail.is_affine and _must_be_stored(flow, tail.result):
+        if tail.is_affine and must_be_stored(flow, tail.result):
             return _fusion("copy", x, [(View.whole(source), 0)], [], tail)
     return None
 
 
-def _must_be_stored(flow: Dataflow, var: Var) -> bool:
+def must_be_stored(flow: Dataflow, var: Var) -> bool:
     """Whether XLA could not fuse it into all its readers."""
     readers = flow.users(var)
     moved = (each for each in readers if each.primitive.name in (*RESHAPES, "split", "slice"))
     return (
         not readers
         or any(each.primitive.name == _KERNEL or each.outvars[0] in flow.fused for each in readers)
-        or any(_must_be_stored(flow, result) for each in moved for result in each.outvars)
+        or any(must_be_stored(flow, result) for each in moved for result in each.outvars)
     )
 
 

@@ -3,7 +3,7 @@
 import math
 
 from sdjax.kernels.native import calls
-from sdjax.kernels.native.calls import Windows
+from sdjax.kernels.native.calls import Axis, Epilogue, Windows
 from sdjax.lowering.optimize.editor import Editor
 from sdjax.lowering.optimize.native.convolution import Reader, unpadded, window_axes
 from sdjax.lowering.optimize.native.epilogues import find_tail
@@ -13,6 +13,7 @@ from sdjax.lowering.optimize.primitives import PER_AXIS, is_float32
 from sdjax.lowering.optimize.trace import Atom, Equation
 
 _FEW_CHANNELS = 8  # with fewer, vectors of channels are mostly empty
+_SEPARATE_FROM = 5  # windows that share a cell, along each axis. The axes are then pooled in turn.
 
 
 def find_pool(flow: Dataflow, equation: Equation) -> Fusion | None:
@@ -35,8 +36,14 @@ def find_pool(flow: Dataflow, equation: Equation) -> Fusion | None:
     windows, tail = Windows(batch, channels, channels, channels, *axes), find_tail(flow, result, channels, whole=True)
 
     def emit(edit: Editor) -> Atom:
-        options = {"windows": windows, "epilogue": tail.epilogue, "divisor": None if is_maximum else divisor}
-        return call(edit, calls.pool, renamed(edit, x), *tail.read(edit), shape=tail.result.aval.shape, **options)
+        images, rest, down, across = renamed(edit, x), windows, windows.y, windows.x
+        if min(down.kernel // down.stride, across.kernel // across.stride) >= _SEPARATE_FROM:
+            lines, shape = windows._replace(y=Axis(down.size, down.size)), (batch, down.size, across.out_size, channels)
+            total = None if is_maximum else 1.0
+            images = call(edit, calls.pool, images, shape=shape, windows=lines, epilogue=Epilogue(), divisor=total)
+            rest = windows._replace(x=Axis(across.out_size, across.out_size))
+        options = {"windows": rest, "epilogue": tail.epilogue, "divisor": None if is_maximum else divisor}
+        return call(edit, calls.pool, images, *tail.read(edit), shape=tail.result.aval.shape, **options)
 
     flow.shared[Reader, x] = Reader(windows, None, tail, None if is_maximum else divisor)
     return Fusion(tail.describe("pool"), (x, *tail.operands), tail.result, emit)

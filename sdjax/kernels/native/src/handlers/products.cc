@@ -77,6 +77,56 @@ void run_normalize(const Call& call) {
                         call.attribute<bool>("centered"), call.output(size)});
 }
 
+void run_group_norm(const Call& call) {
+  const auto [batch, rows, columns, groups] = call.integers<4>("sizes");
+  require(groups > 0 && columns % groups == 0, "groups", "must divide the channels");
+  const i64 size = product({batch, rows, columns});
+  const GroupNorm p{batch,
+                    rows,
+                    columns,
+                    groups,
+                    call.input(0, "x", size),
+                    call.input(1, "the gain", groups),
+                    call.input(2, "the bias", groups),
+                    call.attribute<float>("epsilon"),
+                    call.scaling_epilogue(3, columns),
+                    call.output(size)};
+  if (!call.is_empty()) group_norm(call.pool, p);
+}
+
+void run_gate(const Call& call) {
+  const auto [rows, columns] = call.integers<2>("sizes");
+  const Matrix a = call.view(0, "a", {1, 1, rows, columns}).first, b = call.view(1, "b", {1, 1, rows, columns}).first;
+  require(a.column_stride == 1 && b.column_stride == 1, "a gate", "needs contiguous rows");
+  const Epilogue first{nullptr, nullptr, call.choice<Activation>("first_activation"),
+                       call.attribute<float>("first_alpha"), call.attribute<float>("first_beta")};
+  const Epilogue second{nullptr, nullptr, call.choice<Activation>("activation"), call.attribute<float>("alpha"),
+                        call.attribute<float>("beta")};
+  const Gate p{rows, columns, a, b, first, second, call.output(product({rows, columns}))};
+  if (!call.is_empty()) gate(call.pool, p);
+}
+
+void run_look_up(const Call& call) {
+  const auto [rows, columns, count] = call.integers<3>("sizes");
+  const Lookup p{rows,
+                 columns,
+                 count,
+                 call.input(0, "the table", product({rows, columns})),
+                 call.input<std::int32_t>(1, "the places", count),
+                 call.attribute<float>("fill"),
+                 call.output(product({count, columns}))};
+  if (!call.is_empty()) look_up(call.pool, p);
+}
+
+void run_top_k(const Call& call) {
+  const auto [rows, columns, k] = call.integers<3>("sizes");
+  require(k > 0 && k <= columns && columns <= INT32_MAX, "k", "is out of range");
+  require(call.more_results.size() == 1, "a result", "is missing");
+  const i64 size = product({rows, k});
+  top_k(call.pool, rows, columns, k, call.input(0, "x", product({rows, columns})), call.output(size),
+        Call::dense<std::int32_t>(**call.more_results.get<ffi::AnyBuffer>(0), "the positions", size));
+}
+
 void run_l1_norm(const Call& call) {
   const auto [size] = call.integers<1>("sizes");
   *call.output(1) = l1_norm(call.pool, size, call.input(0, "x", size));
@@ -143,6 +193,10 @@ const Handlers kProductHandlers = {
     {"attention", run_attention},
     {"softmax", run_softmax},
     {"normalize", run_normalize},
+    {"group_norm", run_group_norm},
+    {"gate", run_gate},
+    {"look_up", run_look_up},
+    {"top_k", run_top_k},
     {"l1_norm", run_l1_norm},
     {"recur", [](const Call& call) { run_recurrence(call, false); }},
     {"recur_backward", [](const Call& call) { run_recurrence(call, true); }},
