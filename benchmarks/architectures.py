@@ -119,6 +119,18 @@ def deeplabv3():
     return Calling(model, lambda model, x: model(x)["out"]), image(256)
 
 
+def r3d():
+    video = torchvision.models.video.resnet
+    model = video.VideoResNet(video.BasicBlock, [video.Conv3DSimple] * 4, [1] * 4, video.BasicStem)
+    return model, torch.randn(1, 3, 8, 64, 64)
+
+
+def llama():
+    sizes = {"hidden_size": 384, "num_attention_heads": 6, "num_key_value_heads": 2, "intermediate_size": 1024}
+    options = {"function": lambda model, x: model(x, use_cache=False).logits, "vocab_size": 4000}
+    return from_transformers("LlamaForCausalLM", tokens(256), num_hidden_layers=2, **sizes, **options)
+
+
 def whisper_tiny_encoder():
     """The configuration's defaults are whisper-tiny's."""
     return from_transformers("WhisperModel", torch.randn(1, 80, 3000), function=lambda model, x: model.encoder(x)[0])
@@ -146,10 +158,20 @@ NETWORKS = {
     "unet": lambda: (nn.Sequential(UNet(), nn.Conv2d(16, 2, 1)), image(256)),
     "detr": detr,
     "ssdlite": ssdlite,
+    "resnest": from_timm("resnest14d", 160),
+    "hrnet": from_timm("hrnet_w18_small", 160),
+    "poolformer": from_timm("poolformer_s12"),
+    "maxvit": from_timm("maxvit_pico_rw_256", 256, depths=(1, 1, 1, 1)),
+    "r3d": r3d,
+    "llama": llama,
     "deeplabv3": deeplabv3,
     "whisper-tiny-encoder": whisper_tiny_encoder,
 }
-BY_DYNAMO = ("deit", "convnext")  # it writes very different graphs from the TorchScript exporter, and is slower
+BY_DYNAMO = (
+    "deit",
+    "convnext",
+    "llama",
+)  # it writes very different graphs from the TorchScript exporter, and is slower
 
 
 @torch.no_grad()

@@ -28,6 +28,12 @@ CASES = {
     "unet": "U-Net, 256x256",
     "detr": "DETR, 2 + 2 layers, 384x384",
     "ssdlite": "SSDlite's network, 320x320",
+    "resnest": "ResNeSt-14, 160x160",
+    "hrnet": "HRNet-W18 Small, 160x160",
+    "poolformer": "PoolFormer S12, with group norms",
+    "maxvit": "MaxViT Pico, 4 blocks, 256x256",
+    "r3d": "A 3-D ResNet-10, 8 frames of 64x64",
+    "llama": "Llama, 2 layers, 256 tokens",
     "xgboost": "XGBoost, 200 trees, 1,000 rows",
     "lightgbm": "LightGBM, 200 trees, 1,000 rows",
 }

@@ -333,8 +333,7 @@ def gate(
     a: Any, b: Any, *, isa: str, shape: Shape, layouts: tuple[Layout, Layout], activations: tuple[Epilogue, Epilogue]
 ) -> jax.Array:
     """The product of two matrices with contiguous rows, element by element, each after its activation."""
-    options = {f"first_{name}": value for name, value in activations[0]._asdict().items()} | activations[1]._asdict()
-    return call(isa, "gate", shape, a, b, sizes=_as_matrix(shape, 1), a=layouts[0], b=layouts[1], **options)
+    return call(isa, "gate", shape, a, b, sizes=_as_matrix(shape, 1), a=layouts[0], b=layouts[1], **_both(*activations))
 
 
 def look_up(table: Any, places: Any, *, isa: str, fill: float) -> jax.Array:

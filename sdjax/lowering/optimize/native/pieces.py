@@ -86,7 +86,7 @@ def must_be_stored(flow: Dataflow, var: Var) -> bool:
     moved = (each for each in readers if each.primitive.name in (*RESHAPES, "split", "slice"))
     return (
         not readers
-        or any(each.primitive.name == _KERNEL or each.outvars[0] in flow.fused for each in readers)
+        or any(each.primitive.name in (_KERNEL, "scatter") or each.outvars[0] in flow.fused for each in readers)
         or any(must_be_stored(flow, result) for each in moved for result in each.outvars)
     )
 

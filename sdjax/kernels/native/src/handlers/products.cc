@@ -98,11 +98,9 @@ void run_gate(const Call& call) {
   const auto [rows, columns] = call.integers<2>("sizes");
   const Matrix a = call.view(0, "a", {1, 1, rows, columns}).first, b = call.view(1, "b", {1, 1, rows, columns}).first;
   require(a.column_stride == 1 && b.column_stride == 1, "a gate", "needs contiguous rows");
-  const Epilogue first{nullptr, nullptr, call.choice<Activation>("first_activation"),
-                       call.attribute<float>("first_alpha"), call.attribute<float>("first_beta")};
   const Epilogue second{nullptr, nullptr, call.choice<Activation>("activation"), call.attribute<float>("alpha"),
                         call.attribute<float>("beta")};
-  const Gate p{rows, columns, a, b, first, second, call.output(product({rows, columns}))};
+  const Gate p{rows, columns, a, b, call.first_activation(), second, call.output(product({rows, columns}))};
   if (!call.is_empty()) gate(call.pool, p);
 }
 
