@@ -250,7 +250,9 @@ def optimised(
     """
     with hinting(target.platform == "cpu" and target.kernels is not False, target.rounding):
         closed, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    if not is_optimisable(closed := without_high_primitives(closed), on_mesh=target.platform == MESH):
+    if target.platform != MESH:
+        closed = without_high_primitives(closed)
+    if not is_optimisable(closed, on_mesh=target.platform == MESH):
         return function, None
     trace = flatten(closed, final=True)
     inputs = jax.tree.unflatten(jax.tree.structure(list(arguments)), trace.inputs)
