@@ -11,11 +11,12 @@ import pytest
 from jax import lax
 
 import sdjax
-from sdjax.kernels.native import packing
+from sdjax.kernels.native import calls, packing
 from sdjax.lowering.optimize.common.in_numpy import is_reversible, recover, run_in_numpy
 from sdjax.lowering.optimize.native import matmul
 from sdjax.lowering.optimize.trace import flatten
 from sdjax.runtime import derived
+from sdjax.runtime.executable import recording
 from tests.optimize.comparing import assert_near, normal
 
 RNG = np.random.default_rng(0)
@@ -152,3 +153,30 @@ def test_a_rearranged_weight_of_any_dtype_is_recovered(dtype):
         np.testing.assert_array_equal(sd.output({"x": rows}, "y")["y"], rows + weights.T)
     assert isinstance(sd._graph.arrays[sd._graph["w"]], derived.Released)
     assert sd["w"].value.tobytes() == weights.tobytes()
+
+
+def test_small_weights_are_one_argument_and_follow_their_edits(best_isa):
+    sd, rng = sdjax.SameDiff(), np.random.default_rng(1)
+    sizes = [384, *[264, 256] * 9]
+    arrays = {f"w{n}": normal(rng, *sizes[n : n + 2]) / 16 for n in range(18)}
+    arrays |= {f"b{n}": normal(rng, sizes[n + 1]) for n in range(18)}
+    h = sd.placeholder("x", (None, 384))
+    for n in range(18):
+        h = sd.math.tanh(h @ sd.var(f"w{n}", arrays[f"w{n}"]) + sd.var(f"b{n}", arrays[f"b{n}"]))
+    with recording() as programs:
+        for edited in (None, "b0", "b17"):
+            if edited:
+                sd[edited].value = arrays[edited] = -arrays[edited]
+            y = np.float64(X)
+            for n in range(18):
+                y = np.tanh(y @ arrays[f"w{n}"] + arrays[f"b{n}"])
+            assert_near(h.eval({"x": X}), np.float32(y))
+    (program,) = programs
+    assert len(program.jaxpr.in_avals) == 18 + 2
+
+
+@pytest.mark.parametrize("start", [-1, 5])
+def test_a_bundled_operand_is_checked_against_the_bundle(best_isa, start):
+    x, options = np.ones((2, 4), np.float32), {"sizes": (2, 4), "epsilon": 0.1, "centered": True}
+    with pytest.raises(Exception, match="the gain reaches beyond its buffer"):
+        calls.call(best_isa, "normalize", x.shape, x, x, bundled=2, start_1=start, **options).block_until_ready()

@@ -24,6 +24,8 @@ from sdjax.lowering.optimize.cpu.residuals import remat_residuals
 from sdjax.lowering.optimize.cpu.rotary import reverse_halves
 from sdjax.lowering.optimize.cpu.transposed_conv import split_into_phases
 from sdjax.lowering.optimize.cpu.volumes import split_into_planes
+from sdjax.lowering.optimize.native.bundling import LEAST_COUNT, bundle_small_weights
+from sdjax.lowering.optimize.native.matching import KERNEL
 from sdjax.lowering.optimize.native.recurrence import CELLS, use_native_cells
 from sdjax.lowering.optimize.primitives import CONVOLUTION, MATMUL, POOLS
 from sdjax.lowering.optimize.target import Job, Target
@@ -71,6 +73,7 @@ PASSES = {
         Pass(unroll_pools, POOLS),
         Pass(short_reductions.unroll_reductions, short_reductions.COMBINERS, least_size=short_reductions.SMALLEST),
         Pass(matmul.drop_precision, [MATMUL], least_size=matmul.SMALLEST),
+        Pass(bundle_small_weights, [KERNEL], least_count=LEAST_COUNT // 2),
         Pass(lambda trace, job: in_bodies(trace, job, optimise), BODIES),
     ],
 }

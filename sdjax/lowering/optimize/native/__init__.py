@@ -5,7 +5,6 @@ its group stood, and the others become dead code.
 """
 
 from collections.abc import Collection
-from dataclasses import replace
 
 from sdjax.kernels.native import library
 from sdjax.kernels.native.hints import hint_p
@@ -102,6 +101,5 @@ def _replace(trace: Trace, job: Job, patterns: Collection[str]) -> Trace:
         fusion = fusions.get(equation.outvars[0]) if len(equation.outvars) == 1 else None
         return fusion.emit(edit) if fusion else None
 
-    # A merged matmul reads the weights of all its parts, so work on weights goes first.
-    ordered = sorted(trace.equations, key=lambda equation: not flow.is_weight_only(*equation.invars))
-    return without_dead_code(Editor(replace(trace, equations=ordered), job).run(rule))
+    # A merged matmul reads the weights of all its parts.
+    return without_dead_code(Editor(flow.weights_first(), job).run(rule))

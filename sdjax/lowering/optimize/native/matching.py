@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from sdjax.lowering.optimize.editor import Editor
 from sdjax.lowering.optimize.trace import Atom, Equation, Trace, Var, is_literal, size_in_bytes, variables
 
 PREFIX = "native "  # of each kernel's name and pattern, and of the rewrites that `sd.explain()` lists
+KERNEL = "ffi_call"
 RESHAPES = ("reshape", "squeeze", "broadcast_in_dim")
 
 
@@ -49,6 +51,11 @@ class Dataflow:
 
     def is_input(self, atom: Atom) -> bool:
         return not is_literal(atom) and atom not in self._producers
+
+    def weights_first(self) -> Trace:
+        """The trace with its work on weights at the start, where any equation can read it."""
+        ordered = sorted(self._trace.equations, key=lambda equation: not self.is_weight_only(*equation.invars))
+        return replace(self._trace, equations=ordered)
 
     def is_replaced_by_copy(self, atom: Atom) -> bool:
         """Whether `atom` is all that the program reads of a weight, so that a packed copy of it costs no memory."""

@@ -38,7 +38,8 @@ struct Call {
   ffi::AnyBuffer result;
   ffi::RemainingRets more_results;
   ffi::Dictionary attributes;
-  std::uint64_t given = 0;  // a bit for each of the kernel's operands that is not left out
+  std::uint64_t given = 0;    // a bit for each of the kernel's operands that is not left out
+  std::uint64_t bundled = 0;  // a bit for each buffer of which an operand is only a part, from `start_<position>` on
 
   template <class T>
   T attribute(const char* name) const {
@@ -63,8 +64,10 @@ struct Call {
     return static_cast<Enum>(value);
   }
 
+  int position(size_t index) const { return __builtin_popcountll(given & ((1u << index) - 1)); }
+
   ffi::AnyBuffer operand(size_t index, const char* name) const {
-    auto buffer = operands.get<ffi::AnyBuffer>(__builtin_popcountll(given & ((1u << index) - 1)));
+    auto buffer = operands.get<ffi::AnyBuffer>(position(index));
     require(has(index) && buffer.has_value(), name, "is missing");
     return *buffer;
   }
@@ -90,7 +93,12 @@ struct Call {
 
   template <class T = float>
   const T* input(size_t index, const char* name, i64 size) const {
-    return dense<const T>(operand(index, name), name, size);
+    const ffi::AnyBuffer buffer = operand(index, name);
+    if (!(bundled >> position(index) & 1)) return dense<const T>(buffer, name, size);
+    const i64 start = attribute<i64>(("start_" + std::to_string(position(index))).c_str());
+    require(start >= 0 && size >= 0 && size <= static_cast<i64>(buffer.element_count()) - start, name,
+            "reaches beyond its buffer");
+    return data<const T>(buffer, name) + start;
   }
   const float* optional(size_t index, const char* name, i64 size) const {
     return has(index) ? input(index, name, size) : nullptr;

@@ -30,6 +30,7 @@ ffi::Error dispatch(ffi::ThreadPool threads, ffi::RemainingArgs operands, ffi::R
   try {
     name = call.attribute<std::string_view>("kernel");
     call.given = call.attribute<i64>("given");
+    if (attributes.contains("bundled")) call.bundled = call.attribute<i64>("bundled");
     // Tests cut the work as a machine with more or fewer cores would.
     if (attributes.contains("threads")) call.pool.threads = clamp(call.attribute<i64>("threads"), 1, 256);
     if (name == "reserve") return ffi::Error::Success();  // its results are memory that nobody reads
