@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from sdjax.ir.errors import OutOfMemoryError
@@ -34,7 +35,8 @@ def back_up(state: Any) -> Callable[[], Any]:
     most = MOST_BYTES_COPIED if on_cpu else _system_bytes("meminfo", "MemAvailable") // 2
     if sum(x.nbytes for x in arrays) > most:
         return lambda: state
-    copies = [_copy(x, np.array if on_cpu else np.asarray) for x in arrays]  # a view would prevent donation
+    to_host = partial(np.array, copy=on_cpu or None)  # a view would prevent donation
+    copies = [_copy(x, to_host) for x in arrays]
 
     def restore() -> Any:
         with jax.enable_x64(True):
@@ -53,7 +55,7 @@ def is_lost(array: Any) -> bool:
 
 
 def _copy(array: Any, to_host: Callable[[Any], Any]) -> Callable[[], Any]:
-    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended):  # a random key
+    if jnp.issubdtype(array.dtype, jax.dtypes.extended):  # a random key
         return array.copy().copy
     if len(array.devices()) == 1:
         return partial(jax.device_put, to_host(array), array.sharding)

@@ -102,4 +102,19 @@ void finish(const Epilogue& e, float* out, i64 stride, i64 rows, i64 columns, Ma
   if (e.after) shift_and_clip({nullptr, e.after}, {out, stride, 1}, out, stride, rows, columns);
 }
 
+void gate(const Pool& pool, const Gate& p) {
+  const i64 columns = p.columns, block = ceil_div(kCachedBlock, columns);
+  pool.run_ranges(ceil_div(p.rows, block), 24 * ceil_div(block * columns, kLanes), [&](i64 begin, i64 end) {
+    float* second = scratch(Scratch::kRight, block * columns);
+    for (i64 row = begin * block; row < end * block; row += block) {
+      const i64 rows = min(block, p.rows - row), size = rows * columns;
+      float* out = p.out + row * columns;
+      finish(p.first, out, columns, rows, columns, p.a.at(row, 0));
+      finish(p.second, second, columns, rows, columns, p.b.at(row, 0));
+      for (i64 n = 0; n < size; n += kLanes)
+        store(out + n, load(out + n, size - n) * load(second + n, size - n), size - n);
+    }
+  });
+}
+
 }  // namespace sdjax

@@ -29,6 +29,8 @@ void multiply_panel(const PanelProduct& product);
 // out[n] = sum(a[k] * b[n * b_stride + k]). With a single row this is quicker than transposing b.
 void dot_products(const float* a, const float* b, i64 b_stride, i64 depth, i64 columns, float* out);
 
+constexpr i64 kCachedBlock = 2048;  // elements that go through several steps while they are in the L1 cache
+
 // Applies the epilogue in place, or on the way from a matrix with contiguous rows.
 void finish(const Epilogue& epilogue, float* out, i64 stride, i64 rows, i64 columns, Matrix from = {});
 

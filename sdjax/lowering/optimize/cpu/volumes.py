@@ -38,9 +38,18 @@ def _convolve_planes(x: Any, w: Any, conv: Convolution) -> Any:
     shape = (len(x), *conv.sizes, w.shape[-1])
 
     def convolve(images: Any, filters: Any, axes: tuple[int, int]) -> Any:
-        geometry: Any = ([each[n] for n in axes] for each in (conv.strides, conv.padding, conv.spacing, conv.dilation))
+        fields: Any = conv.strides, conv.padding, conv.spacing, conv.dilation
+        strides, padding, spacing, dilation = ([each[n] for n in axes] for each in fields)
         y = lax.conv_general_dilated(
-            images, filters, *geometry, channels_last(4), conv.groups, precision=conv.precision
+            images,
+            filters,
+            strides,
+            padding,
+            spacing,
+            dilation,
+            channels_last(4),
+            conv.groups,
+            precision=conv.precision,
         )
         return y.reshape(shape)
 

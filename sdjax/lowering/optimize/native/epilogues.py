@@ -13,7 +13,7 @@ from sdjax.kernels.native.calls import Activation, Epilogue
 from sdjax.lowering.optimize.editor import Editor
 from sdjax.lowering.optimize.native.matching import RESHAPES, Dataflow, is_reshape, other_operand, renamed
 from sdjax.lowering.optimize.native.views import flat
-from sdjax.lowering.optimize.trace import Atom, Equation, Var, is_literal, variables
+from sdjax.lowering.optimize.trace import Atom, Equation, Var, is_literal
 
 _MAX_EQUATIONS = 20  # in an activation
 _FUNCTIONS = ("logistic", "tanh", "erf", "erfc")
@@ -86,16 +86,12 @@ def find_tail(flow: Dataflow, product: Var, columns: int, whole: bool = False, f
 
 
 def find_prologue(flow: Dataflow, result: Atom) -> tuple[Atom, Epilogue]:
-    """The operand of the cheap activation that gives `result`, if that is stored anyway, for other readers."""
-    last = flow.producer(result, "select_n", "max", "min", "clamp")
-    for x in variables(last.invars if last else ()):
-        if x.aval.dtype != np.float32 or result not in _functions_of(flow, x):
-            continue
-        found, inner = _classify(_expand(flow, result, x)), {each.outvars[0] for each in flow.between([x], result)}
-        cheap = (Activation.CLIP, *[Activation.LEAKY_RELU] * flow.rounding)
-        if found and found.activation in cheap and not flow.is_read_within(x, inner):
-            return x, found
-    return result, Epilogue()
+    """As `activation_before`, for a cheap activation whose operand is stored anyway, for other readers."""
+    x, found = activation_before(flow, result)
+    if found.activation not in (Activation.CLIP, Activation.LEAKY_RELU):
+        return result, Epilogue()
+    inner = {each.outvars[0] for each in flow.between([x], result)}
+    return (result, Epilogue()) if flow.is_read_within(x, inner) else (x, found)
 
 
 def activation_before(flow: Dataflow, result: Atom) -> tuple[Atom, Epilogue]:

@@ -12,7 +12,7 @@ from sdjax.kernels.native import calls
 from sdjax.kernels.native.calls import Piece
 from sdjax.lowering.optimize.editor import Editor
 from sdjax.lowering.optimize.native.epilogues import Tail, find_tail
-from sdjax.lowering.optimize.native.matching import RESHAPES, Dataflow, Fusion, both_orders, call
+from sdjax.lowering.optimize.native.matching import KERNEL, RESHAPES, Dataflow, Fusion, both_orders, call
 from sdjax.lowering.optimize.native.views import View, view_of
 from sdjax.lowering.optimize.trace import Atom, Equation, Var
 
@@ -20,14 +20,13 @@ MOVES = ("concatenate", "pad", "transpose", "slice", "broadcast_in_dim")
 SCALINGS = ("sub", "mul")
 MIN_SIZE = 1 << 14  # elements. XLA moves fewer on the calling thread, as quickly.
 _RANK, _SHORT = 6, 8  # of a piece, and an axis that would leave vectors mostly empty
-_KERNEL = "ffi_call"
 
 Placed = tuple[View, int]  # with the offset of its first element in the result
 
 
 def is_stored(flow: Dataflow, atom: Atom) -> bool:
     """Whether it is in memory anyway, so that reading it costs XLA no fusion."""
-    return flow.producer(flow.before_reshapes(atom), _KERNEL, "concatenate") is not None
+    return flow.producer(flow.before_reshapes(atom), KERNEL, "concatenate") is not None
 
 
 def find_pieces(flow: Dataflow, equation: Equation) -> Fusion | None:
@@ -86,7 +85,7 @@ def must_be_stored(flow: Dataflow, var: Var) -> bool:
     moved = (each for each in readers if each.primitive.name in (*RESHAPES, "split", "slice"))
     return (
         not readers
-        or any(each.primitive.name in (_KERNEL, "scatter") or each.outvars[0] in flow.fused for each in readers)
+        or any(each.primitive.name in (KERNEL, "scatter") or each.outvars[0] in flow.fused for each in readers)
         or any(must_be_stored(flow, result) for each in moved for result in each.outvars)
     )
 
