@@ -8,6 +8,10 @@
 #include <new>
 #include <thread>
 
+#if defined(__linux__)
+#include <sched.h>
+#endif
+
 namespace sdjax {
 namespace {
 
@@ -25,6 +29,22 @@ void spin(int& spins) {
   asm volatile("yield");
 #endif
 }
+
+#if defined(__linux__)
+int current_core() { return sched_getcpu(); }
+
+// Where no core is idle at that moment, Linux wakes a worker on its caller's core, and takes milliseconds to part them.
+void leave_core(int core) {
+  cpu_set_t allowed;
+  if (core < 0 || core != current_core() || sched_getaffinity(0, sizeof allowed, &allowed)) return;
+  cpu_set_t others = allowed;
+  CPU_CLR(core, &others);
+  if (sched_setaffinity(0, sizeof others, &others) == 0) sched_setaffinity(0, sizeof allowed, &allowed);
+}
+#else
+int current_core() { return -1; }
+void leave_core(int) {}
+#endif
 
 struct alignas(64) Share {
   std::atomic<i64> left, front, back;
@@ -58,6 +78,7 @@ class Job {
   }
 
   void join() {
+    leave_core(callers_core_);
     if (const i64 own = ++workers_; own < threads_) work(own);
   }
 
@@ -69,6 +90,7 @@ class Job {
  private:
   FunctionRef<i64> task_;  // dangles once all tasks are finished, when a late worker finds none left
   i64 threads_;
+  int callers_core_ = current_core();
   std::unique_ptr<Share[]> shares_;
   std::atomic<i64> unfinished_, workers_{0};
   std::atomic<bool> out_of_memory_{false};
