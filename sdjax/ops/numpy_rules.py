@@ -132,13 +132,8 @@ def _columns(indices: HostArray) -> tuple[HostArray, ...]:
 
 @_rule
 def gather_elements(x: Any, indices: Any, axis: int) -> Any:
-    if (
-        x.size
-        and x.ndim == indices.ndim == 2
-        and axis in (1, -1)
-        and len(indices) <= len(x)
-        and indices.dtype.kind == "i"
-    ):
+    along_rows = x.ndim == indices.ndim == 2 and axis in (1, -1) and len(indices) <= len(x)
+    if along_rows and x.size and indices.dtype.kind == "i":
         return x[np.arange(len(indices))[:, None], indices]
     return elements.gather_elements(x, indices, axis)
 

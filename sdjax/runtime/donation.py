@@ -14,6 +14,7 @@ import numpy as np
 from sdjax.ir.errors import OutOfMemoryError
 
 MOST_BYTES_COPIED = 256 << 20  # on a CPU, where the copy competes with the program for memory
+_PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 
 
 def require_room(compiled: Any) -> None:
@@ -32,7 +33,7 @@ def back_up(state: Any) -> Callable[[], Any]:
     """A function that makes `state` again, from a copy on the host. If there is no room for one, it returns `state`."""
     arrays, structure = jax.tree.flatten(state)
     on_cpu = all(device.platform == "cpu" for x in arrays[:1] for device in x.devices())
-    most = MOST_BYTES_COPIED if on_cpu else _system_bytes("meminfo", "MemAvailable") // 2
+    most = MOST_BYTES_COPIED if on_cpu else _free_bytes() // (2 * jax.process_count())  # which may share a host
     if sum(x.nbytes for x in arrays) > most:
         return lambda: state
     to_host = partial(np.array, copy=on_cpu or None)  # a view would prevent donation
@@ -68,15 +69,30 @@ def _most_room() -> float:
     """What this process could have in addition, if all others gave way."""
     if not (total := _system_bytes("meminfo", "MemTotal")):
         return np.inf
-    for limit in ("memory.max", "memory/memory.limit_in_bytes"):  # of a container
+    return min(total, _limit()) + _system_bytes("meminfo", "SwapTotal") - _system_bytes("self/status", "RssAnon")
+
+
+def _free_bytes() -> float:
+    """What this process could have in addition now. Linux's own figure is that of the whole machine."""
+    return min(_system_bytes("meminfo", "MemAvailable"), _limit() - _system_bytes("self/status", "RssAnon"))
+
+
+def _limit() -> float:
+    """The least memory limit of this process's control groups, as a container or a batch job has one."""
+    files, least = [], np.inf
+    with suppress(OSError):
+        for controller, group in re.findall(r"^\d+:(|memory):/(.*)", (_PROC / "self/cgroup").read_text(), re.MULTILINE):
+            name = "memory.limit_in_bytes" if controller else "memory.max"  # in version 1, and in version 2
+            files += [_CGROUPS / controller / each / name for each in (Path(group), *Path(group).parents)]
+    for file in files:
         with suppress(OSError, ValueError):
-            total = min(total, int(Path("/sys/fs/cgroup", limit).read_text()))
-    return total + _system_bytes("meminfo", "SwapTotal") - _system_bytes("self/status", "RssAnon")
+            least = min(least, int(file.read_text()))
+    return least
 
 
 def _system_bytes(file: str, field: str) -> int:
     """One of Linux's figures, or 0."""
     with suppress(OSError, ValueError):
-        if found := re.search(rf"^{field}:\s*(\d+) kB", Path("/proc", file).read_text(), re.MULTILINE):
+        if found := re.search(rf"^{field}:\s*(\d+) kB", (_PROC / file).read_text(), re.MULTILINE):
             return int(found[1]) << 10
     return 0

@@ -60,6 +60,24 @@ def test_a_step_that_the_system_would_grant_and_then_kill_is_refused(monkeypatch
         model().fit({"x": np.ones(1 << 13, "f")})
 
 
+@pytest.mark.parametrize(
+    ("groups", "limit"),
+    [
+        ("0::/", "memory.max"),
+        ("0::/job/step", "job/memory.max"),
+        ("3:cpu:/other\n2:memory:/docker/1", "memory/memory.limit_in_bytes"),
+    ],
+)
+def test_the_room_for_a_copy_is_that_of_the_container(monkeypatch, tmp_path, groups, limit):
+    files = {"meminfo": "MemTotal: 900 kB\nMemAvailable: 800 kB", "self/status": "RssAnon: 10 kB"}
+    for name, text in (files | {"self/cgroup": groups, "job/step/memory.max": "max", limit: str(30 << 10)}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    for root in ("_PROC", "_CGROUPS"):
+        monkeypatch.setattr(donation, root, tmp_path)
+    assert donation._free_bytes() == donation._most_room() == 20 << 10
+
+
 @pytest.mark.full
 def test_sharded_state_is_put_back(monkeypatch):
     mesh = jax.sharding.Mesh(np.array(jax.devices()), ("data",))
