@@ -167,11 +167,8 @@ NETWORKS = {
     "deeplabv3": deeplabv3,
     "whisper-tiny-encoder": whisper_tiny_encoder,
 }
-BY_DYNAMO = (
-    "deit",
-    "convnext",
-    "llama",
-)  # it writes very different graphs from the TorchScript exporter, and is slower
+# It writes very different graphs from the TorchScript exporter, and is slower.
+BY_DYNAMO = ("deit", "convnext", "llama")
 
 
 @torch.no_grad()

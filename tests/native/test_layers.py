@@ -353,9 +353,17 @@ def test_lookups(compare, mode, axis):
     assert ("lookup" in found) == (axis == 0)
 
 
-def test_short_reductions_are_unrolled(compare):
-    compare(lambda x: (x.sum(1), x.max(1), x.min(3)), normal(np.random.default_rng(0), 40, 3, 50, 4))
-    assert not compare.trace.has("reduce_sum", "reduce_max", "reduce_min")
+def test_short_sums_are_unrolled(compare):
+    compare(lambda x: (x.sum(1), x.sum(3)), normal(np.random.default_rng(0), 40, 3, 50, 4))
+    assert not compare.trace.has("reduce_sum")
+
+
+def test_each_short_maximum_gets_its_gradient():
+    rng, sd = np.random.default_rng(0), sdjax.SameDiff()
+    feeds = {name: normal(rng, 2, 9001) for name in "abcd"}
+    a, b, c, d = (sd.placeholder(name, (2, 9001)) for name in feeds)
+    ((a * b + c) * d / 3.0 - a * b).max(0).sum().mark_as_loss()
+    np.testing.assert_array_equal(np.count_nonzero(sd.calculate_gradients(feeds, ["c"])["c"], 0), 1)
 
 
 @pytest.mark.parametrize("largest", [pytest.param(True, marks=pytest.mark.full), False])

@@ -71,7 +71,7 @@ PASSES = {
         Pass(unroll_depthwise, [CONVOLUTION]),
         Pass(convolutions_as_matmuls, [CONVOLUTION]),
         Pass(unroll_pools, POOLS),
-        Pass(short_reductions.unroll_reductions, short_reductions.COMBINERS, least_size=short_reductions.SMALLEST),
+        Pass(short_reductions.unroll_sums, ["reduce_sum"], least_size=short_reductions.SMALLEST),
         Pass(matmul.drop_precision, [MATMUL], least_size=matmul.SMALLEST),
         Pass(bundle_small_weights, [KERNEL], least_count=LEAST_COUNT // 2),
         Pass(lambda trace, job: in_bodies(trace, job, optimise), BODIES),

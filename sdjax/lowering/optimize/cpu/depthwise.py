@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from sdjax.lowering.optimize import native
-from sdjax.lowering.optimize.cpu.short_reductions import reduce_slices
+from sdjax.lowering.optimize.cpu.short_reductions import sum_slices
 from sdjax.lowering.optimize.editor import Editor, rewrite
 from sdjax.lowering.optimize.primitives import CONVOLUTION, Convolution, channels_last
 from sdjax.lowering.optimize.target import Job
@@ -47,7 +47,7 @@ def _in_even_groups(x: Any, w: Any, conv: Convolution) -> Any:
         return convolve(repeated.reshape(*pixels, -1), w)
     parts = jnp.moveaxis(w.reshape(*conv.kernel, inputs // outputs, outputs, conv.groups, outputs), -4, -2)
     y = convolve(x, parts.reshape(*conv.kernel, outputs, -1))
-    return reduce_slices(y.reshape(-1, inputs // outputs, outputs), 1, lax.add).reshape(*y.shape[:-1], -1)
+    return sum_slices(y.reshape(-1, inputs // outputs, outputs), 1).reshape(*y.shape[:-1], -1)
 
 
 def unroll_depthwise(trace: Trace, job: Job) -> Trace:

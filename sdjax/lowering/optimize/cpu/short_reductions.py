@@ -1,7 +1,10 @@
-"""Reductions over a short axis as ops on its slices, which XLA fuses into one loop with what comes before them."""
+"""Sums over a short axis as additions of its slices, which XLA fuses into one loop with what comes before them.
+
+Not so maxima. Their gradient compares the operand with the result, and XLA would compute that operand twice, with
+different roundings.
+"""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from jax import lax
@@ -12,11 +15,10 @@ from sdjax.lowering.optimize.target import Job
 from sdjax.lowering.optimize.trace import Atom, Equation, Trace
 
 SMALLEST, _MOST_TERMS = 1 << 14, 4
-COMBINERS = {"reduce_sum": lax.add, "reduce_max": lax.max, "reduce_min": lax.min}
 
 
-def unroll_reductions(trace: Trace, job: Job) -> Trace:
-    return rewrite(trace, job, _rule, *COMBINERS) if job.final else trace
+def unroll_sums(trace: Trace, job: Job) -> Trace:
+    return rewrite(trace, job, _rule, "reduce_sum") if job.final else trace
 
 
 def _rule(edit: Editor, equation: Equation) -> Atom | None:
@@ -26,8 +28,8 @@ def _rule(edit: Editor, equation: Equation) -> Atom | None:
     if x.aval.size < SMALLEST or not is_float32(equation):
         return None
     edit.note("short reduction unrolled")
-    return edit.emit(reduce_slices, x, axis=axes[0], combine=COMBINERS[equation.primitive.name])
+    return edit.emit(sum_slices, x, axis=axes[0])
 
 
-def reduce_slices(x: Any, axis: int, combine: Callable[[Any, Any], Any]) -> Any:
-    return functools.reduce(combine, (lax.index_in_dim(x, n, axis, keepdims=False) for n in range(x.shape[axis])))
+def sum_slices(x: Any, axis: int) -> Any:
+    return functools.reduce(lax.add, (lax.index_in_dim(x, n, axis, keepdims=False) for n in range(x.shape[axis])))
