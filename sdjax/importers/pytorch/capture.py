@@ -59,7 +59,8 @@ def _programs(module: Any, examples: Any, shapes: Any) -> tuple[Any, Any]:
 
 def _open_programs(module: Any, examples: Any, count: int) -> tuple[Any, Any] | None:
     """With as many of the first `count` axes open as the module allows. None if they would not hold for all sizes."""
-    shapes = torch.export.ShapesCollection()
+    # A trace that fails leaves the axes of its examples marked as open.
+    examples, shapes = pytree.tree_map_only(torch.Tensor, torch.clone, examples), torch.export.ShapesCollection()
     for x in _tensors(examples):
         if x.ndim:
             shapes[x] = dict.fromkeys(range(min(count, x.ndim)), torch.export.Dim.AUTO)

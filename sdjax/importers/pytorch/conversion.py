@@ -167,6 +167,9 @@ def _mark(node: Any, training: bool | None, is_detach: bool, undo: ExitStack) ->
         x = node.args[0]
         is_shared = len(x.users) > 1 or len(_views_above(x)) > 1 or x.op == "placeholder"
         call(_relu6, (x, _writes(node) and is_shared))
+    elif getattr(target, "overloadpacket", None) is _aten.std:
+        variance = getattr(_aten.var, target._overloadname)
+        call(lambda *args, **kwargs: _root(variance(*args, **kwargs)), node.args, dict(node.kwargs))
     elif is_detach:
         call(_stop_gradient, node.args)
     elif target in (_aten.rnn_tanh.input, _aten.rnn_relu.input) and given["dropout"] and given["train"]:
@@ -259,6 +262,11 @@ def _stop_gradient(x: Any) -> Any:
 def _relu6(x: Any, in_place: bool) -> Any:
     """ONNX's Clip passes a gradient at 0, which is just where a dead channel lies."""
     return x.copy_(_marker("Relu6", x)) if in_place else _marker("Relu6", x)
+
+
+def _root(variance: Any) -> Any:
+    """The gradient for equal values, as in a row of padding, is 0. That of a plain square root would be NaN."""
+    return torch.where(variance == 0, 0, torch.where(variance == 0, 1, variance).sqrt())
 
 
 def _batch_norm(

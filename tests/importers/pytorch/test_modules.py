@@ -205,6 +205,20 @@ def test_a_batch_that_the_code_branches_on_stays_fixed(torch, modules, doubles):
     assert sd["x"].shape == (3, 4)
 
 
+def test_a_batch_of_one_that_is_broadcast_stays_fixed(torch, modules):
+    module, x = modules.Calling(lambda own, x: x * own.layer.weight), torch.randn(1, 4)
+    sd = sdjax.import_torch(module, (x,))
+    assert sd["x"].shape == (1, 4)
+    np.testing.assert_allclose(sd(x.numpy()), module(x).detach(), atol=1e-6)
+
+
+def test_the_deviation_of_equal_values_has_a_gradient(torch, modules):
+    module = modules.Calling(lambda _, x: (x - x.mean(-1, keepdim=True)) / (x.std(-1, keepdim=True) + 0.5))
+    x = torch.randn(3, 4) * torch.tensor([[1], [0], [1]])
+    torch.nn.init.zeros_(module.layer.bias)
+    assert_trains_alike(torch, sdjax.import_torch(module, (x,)), module, {"x": x})
+
+
 def test_what_would_train_differently_is_refused(torch, modules, tmp_path):
     x = (torch.randn(3, 4),)
     for function, words in [
