@@ -2,12 +2,13 @@
 
 from collections.abc import Container, Iterable, Iterator, Sequence
 
-from sdjax.ir.dtypes import is_text, makes_text
+from sdjax.ir.dtypes import INT32, INT64, is_text, makes_text
 from sdjax.ir.graph import IF, STRUCTURAL, Node, Value, VariableType, bodies
 from sdjax.ops import OPS
 
 # A fed tensor of up to this many elements may be a shape, so shape arithmetic may read it directly.
 _SHAPE_LIKE = 8
+_MOST_COORDINATES = 1 << 22  # a plan keeps a copy of them
 
 
 def with_bodies(nodes: Iterable[Node]) -> list[Node]:
@@ -33,7 +34,7 @@ def assigned(node: Node) -> list[Value]:
     return [value for name in names for value in node.given(name)]
 
 
-def _is_pure(node: Node) -> bool:
+def is_pure(node: Node) -> bool:
     if node.op in STRUCTURAL or node.after:
         return False
     op = OPS[node.op]
@@ -68,9 +69,19 @@ def foldable(nodes: Sequence[Node], overridden: Container[Value], *, feeds: bool
                     found.add(value)
             elif value.kind is VariableType.CONSTANT and value not in changing:
                 found.add(value)
-        if _is_pure(node) and all(shape_only or value in found for value, _, shape_only in operands(node)):
+        if is_pure(node) and all(shape_only or value in found for value, _, shape_only in operands(node)):
             found.update(node.outputs)
     return found
+
+
+def behind_scatters(nodes: Sequence[Node], known: Container[Value]) -> list[Value]:
+    """The integer constants that the known coordinates of scatters follow from, which `write_block` reads."""
+    reached = {node.inputs[1]: None for node in nodes if node.op == "scatter_slices" and node.inputs[1] in known}
+    for node in reversed(nodes) if reached else ():
+        if not reached.keys().isdisjoint(node.outputs):
+            reached |= {value: None for value, _, shape_only in operands(node) if not shape_only}
+    stored = (value for value in reached if value.stored and value.type.dtype in (INT32, INT64))
+    return [value for value in stored if value.type.size in range(_MOST_COORDINATES) and not value.feed_type]
 
 
 def links(node: Node) -> Iterator[tuple[Value, list[Value]]]:
@@ -92,7 +103,7 @@ def knowable(nodes: Sequence[Node], sure: set[Value]) -> set[Value]:
         return sure
     sources = {value: others for node in nodes for value, others in links(node)}
     for node in nodes:
-        if _is_pure(node) and OPS[node.op].host:
+        if is_pure(node) and OPS[node.op].host:
             read = [value for value, _, shape_only in operands(node) if not shape_only]
             sources |= {value: read for value in node.outputs if value not in sure}
     # Loop variables depend on themselves, so assume that all are known, then remove what reads an unknown.

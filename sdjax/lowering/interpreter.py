@@ -16,6 +16,7 @@ from sdjax.kernels.registry import KERNELS
 from sdjax.lowering import branches as control
 from sdjax.lowering import loops, symbolic
 from sdjax.lowering.autocast import autocast
+from sdjax.lowering.block_writes import write_block
 from sdjax.lowering.checks import Check
 from sdjax.lowering.effects import Effects, Update
 from sdjax.lowering.folding import assigned
@@ -111,6 +112,8 @@ def _interpret(frame: Frame, steps: Iterable[Step]) -> None:
         with jax.named_scope(printable(node.outputs[0].name)):  # for profiles and lowered programs
             if node.op in MATMULS:
                 results = thin_matmul(frame, step, _apply_rule)
+            elif node.op == "scatter_slices":
+                results = write_block(frame, node) or _apply_rule(frame, step)
             else:
                 results = _HANDLERS.get(node.op, _apply_rule)(frame, step)
         for value, result in zip(node.outputs, results, strict=True):

@@ -89,6 +89,8 @@ def make_plan(
     stored = [value for value in device if value.stored and value not in overridden]
     constants = [value for value in host if value.stored and value in analysis.foldable and not is_fed(value)]
     constants += [value for value in stored if value.inline or is_host_only(value)]
+    if analysis.foldable.issuperset(host):
+        constants += [value for value in folding.behind_scatters(nodes, analysis.foldable) if not is_fed(value)]
     fixed = [value for value in host if value in analysis.foldable and is_fed(value)]
     placeholders = [value for value in (*device, *fixed) if is_fed(value) and value is not KEY]
     feeds = [value for value in device if is_fed(value) and not is_host_only(value)]

@@ -136,6 +136,20 @@ ROWS = {
         "depthwise", cnn("depthwise_conv2d", padding="same"), {"x": (2, 3, 4, 33), "w": (3, 2, 3, 2)}
     ),
     "short sum": Row("short reduction unrolled", lambda sd, x: x.sum(1), {"x": (6000, 3)}),
+    "cumulative sum": Row("cumulative sum by rows", lambda sd, x: sd.cumsum(x, 0), {"x": (8, 2048)}),
+    "block write": Row(
+        "scatter as a slice update",
+        lambda sd, x, w: sd._build(OPS["scatter_slices"], (x, np.int64([[1], [2]]), w), {}, None),
+        {"x": (4, 3), "w": (2, 3)},
+        native=True,
+    ),
+    "float16": Row(
+        "float16 product widened",
+        lambda sd, x, w: (x.cast_to("float16") @ w.cast_to("float16")).cast_to("float32"),
+        {"x": (20, 70), "w": (70, 72)},
+        native=True,
+        scale=lambda run, arrays: {name: 256 * x for name, x in sum_of_magnitudes(run, arrays).items()},
+    ),
     "siblings": Row(
         "sibling products merged, common subexpressions, work on weights done once",
         lambda sd, x, w, w2: sd.concat(x @ w, x @ w2, x @ w, axis=1),
@@ -214,6 +228,9 @@ ROWS |= {
         "groups evened out", cnn("depthwise_conv2d", padding="same"), {"x": LARGE_IMAGES, "w": (3, 3, 16, 2)}, True
     ),
     "native layer norm": native("layer norm", layer_norm, {"x": (40, 37)}, scale=largest_along(1), exact=False),
+    "native log-softmax": native(
+        "log-softmax", lambda sd, x: sd.nn.log_softmax(x), {"x": (450, 37)}, scale=largest_along(1), exact=False
+    ),
     "native softmax": native("softmax", lambda sd, x: sd.nn.softmax(x), {"x": (40, 37)}, scale=largest_along(1)),
     **{
         f"native attention{', guarded' * guarded}, {operand}": native(

@@ -313,6 +313,10 @@ def softmax(x: Any, *, isa: str, axes: int = 1) -> jax.Array:
     return call(isa, "softmax", x.shape, x, sizes=_as_matrix(x.shape, axes))
 
 
+def log_softmax(x: Any, *, isa: str) -> jax.Array:
+    return call(isa, "log_softmax", x.shape, x, sizes=_as_matrix(x.shape, 1))
+
+
 def normalize(
     x: Any, gain: Any = None, bias: Any = None, *, isa: str, epsilon: float, centered: bool, axes: int = 1
 ) -> jax.Array:

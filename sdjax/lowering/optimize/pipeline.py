@@ -10,11 +10,12 @@ from jax.extend.core import jaxpr_as_fun
 from sdjax.kernels.native.hints import hint_p
 from sdjax.lowering.optimize import native
 from sdjax.lowering.optimize.common.subexpressions import merge_subexpressions
-from sdjax.lowering.optimize.cpu import matmul, short_reductions
+from sdjax.lowering.optimize.cpu import cumulative, matmul, short_reductions
 from sdjax.lowering.optimize.cpu.bodies import BODIES, in_bodies, inline_single_steps
 from sdjax.lowering.optimize.cpu.conv_as_matmul import convolutions_as_matmuls
 from sdjax.lowering.optimize.cpu.depthwise import even_out_groups, unroll_depthwise
 from sdjax.lowering.optimize.cpu.group_norm import mark_group_norms
+from sdjax.lowering.optimize.cpu.half_precision import widen_products
 from sdjax.lowering.optimize.cpu.layout import put_channels_last
 from sdjax.lowering.optimize.cpu.leaves import scan_over_trees
 from sdjax.lowering.optimize.cpu.narrow_conv import widen_narrow_convolutions
@@ -56,6 +57,7 @@ PASSES = {
         Pass(remat_residuals, ["scan"]),
         Pass(sink_accumulators, ["scan"]),
         Pass(strip_max_pool_jvps, ["custom_jvp_call"]),
+        Pass(widen_products, [MATMUL, CONVOLUTION], least_size=native.SMALLEST),
         Pass(mark_group_norms, ["reduce_sum"], least_count=2),
         Pass(put_channels_last, [CONVOLUTION, hint_p.name]),
         Pass(split_into_phases, [CONVOLUTION]),
@@ -64,7 +66,7 @@ PASSES = {
         Pass(reverse_halves, ["concatenate"]),
         NATIVE,  # the passes below see only what it leaves to XLA
         Pass(native.use_native_rows, [MATMUL], least_size=native.SMALLEST // 4),
-        Pass(native.use_native_top_k, ["top_k"], least_size=native.SMALLEST),
+        Pass(native.use_native_top_k, native.RANKINGS, least_size=native.SMALLEST),
         Pass(scan_over_trees, ["gather"]),
         Pass(matmul.order_operands, [MATMUL], least_size=matmul.SMALLEST),
         Pass(widen_narrow_convolutions, [CONVOLUTION]),
@@ -75,6 +77,7 @@ PASSES = {
         Pass(matmul.drop_precision, [MATMUL], least_size=matmul.SMALLEST),
         Pass(bundle_small_weights, [KERNEL], least_count=LEAST_COUNT // 2),
         Pass(lambda trace, job: in_bodies(trace, job, optimise), BODIES),
+        Pass(cumulative.accumulate_rows, cumulative.COMBINERS, least_size=cumulative.SMALLEST),
     ],
 }
 

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Callable
 
+import numpy as np
 from jax import lax
 
 from sdjax.ops.context import widened, xp
-from sdjax.ops.geometry import one_axis
+from sdjax.ops.geometry import one_axis, some_axes
 from sdjax.ops.math.reductions import merge_axes, summable, unmerge_axes
 from sdjax.ops.nn.activations import softplus
 from sdjax.ops.registry import op
@@ -15,11 +16,14 @@ from sdjax.ops.signature import Array, Axes, Float, Static, Tensor
 
 def _running(scan: Callable[..., Array], start: int, x: Array, axis: Axes, exclusive: bool, reverse: bool) -> Array:
     x = summable(x)
-    rows, _ = merge_axes(widened(x), axis)
+    axes = some_axes(x, axis)
+    rows, along = (widened(x), axes[0]) if len(axes) == 1 else (merge_axes(widened(x), axis)[0], x.ndim - len(axes))
     if exclusive:  # shifted, since undoing each element would fail on inf, and on 0 in a product
-        edge = xp.full_like(rows[..., :1], start)
-        rows = xp.concatenate([rows[..., 1:], edge] if reverse else [edge, rows[..., :-1]], -1)
-    return unmerge_axes(scan(rows, rows.ndim - 1, reverse), x, axis).astype(x.dtype)
+        head, rest, most = (rows[(slice(None),) * along + (part,)] for part in np.s_[:1, 1:, :-1])
+        edge = xp.full_like(head, start)
+        rows = xp.concatenate([rest, edge] if reverse else [edge, most], along)
+    totals = scan(rows, along, reverse)
+    return (totals if len(axes) == 1 else unmerge_axes(totals, x, axis)).astype(x.dtype)
 
 
 @op("sd", "op")

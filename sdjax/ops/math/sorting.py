@@ -7,11 +7,14 @@ from jax import lax
 
 from sdjax.ir.dtypes import is_float
 from sdjax.ir.errors import ArgumentError
-from sdjax.ops.context import index_dtype, require_range, xp
+from sdjax.kernels.native.hints import is_hinting
+from sdjax.ops.context import index_dtype, require_range, widened, xp
 from sdjax.ops.geometry import need_rank, one_axis
 from sdjax.ops.problems import Problem, shape_problem
 from sdjax.ops.registry import op
 from sdjax.ops.signature import Array, Index, Ordered, Real, Static
+
+_SPARE_CANDIDATES = 8
 
 
 @op("sd", "op")
@@ -39,17 +42,33 @@ def top_k(
     if not 0 <= k <= x.shape[axis]:
         raise shape_problem(f"cannot take {k} of the {x.shape[axis]} elements along axis {axis} of {{}}", x)
     rows = xp.moveaxis(x, axis, -1)
-    keys = lax.stop_gradient(rows)
-    if (is_float(x.dtype) if largest else x.dtype == np.float32) and k > 0:
-        # Much faster than a sort, but it distinguishes -0 from 0, and puts a NaN with the sign bit last.
-        nan, keys = (math.nan, keys) if largest else (math.copysign(math.nan, -1), -keys)
-        keys = xp.where(xp.isnan(keys), nan, xp.where(keys == 0, 0, keys))
-        positions = lax.top_k(keys, k)[1].astype(index_dtype())
-    else:
-        positions = argsort(keys, descending=largest)[..., :k]
+    positions = _top_positions(lax.stop_gradient(rows), k, largest).astype(index_dtype())
     positions = positions if sorted else sort(positions)
     values = xp.take_along_axis(rows, positions, -1, mode="promise_in_bounds")
     return xp.moveaxis(values, -1, axis), xp.moveaxis(positions, -1, axis)
+
+
+def _top_positions(keys: Array, k: int, largest: bool) -> Array:
+    keys = widened(keys)
+    if k > 0 and keys.dtype != np.float32 and is_hinting() and keys.shape[-1] >= 4 * (k + _SPARE_CANDIDATES):
+        return _through_float32(keys, k, largest)
+    if k > 0 and (is_float(keys.dtype) if largest else keys.dtype == np.float32):
+        # Much faster than a sort, but it distinguishes -0 from 0, and puts a NaN with the sign bit last.
+        nan, keys = (math.nan, keys) if largest else (math.copysign(math.nan, -1), -keys)
+        return lax.top_k(xp.where(xp.isnan(keys), nan, xp.where(keys == 0, 0, keys)), k)[1]
+    return argsort(keys, descending=largest)[..., :k]
+
+
+def _through_float32(keys: Array, k: int, largest: bool) -> Array:
+    """On a CPU, XLA sorts whole rows of other dtypes. Rounding keeps the order, so float32 picks a few candidates."""
+    narrow = keys.astype(np.float32)
+    candidates = _top_positions(narrow, k + _SPARE_CANDIDATES, largest).astype(index_dtype())
+    exact = xp.take_along_axis(keys, candidates, -1, mode="promise_in_bounds")
+    best = xp.take_along_axis(candidates, argsort(exact, descending=largest)[..., :k], -1, mode="promise_in_bounds")
+    # They hold the answer unless rounding has tied the k-th with the last, and so perhaps with others.
+    kth, last = exact[..., k - 1].astype(np.float32), exact[..., -1].astype(np.float32)
+    suffice = (kth != last) | ((xp.abs(kth) < 2**24) & (not is_float(keys.dtype)))
+    return lax.cond(suffice.all(), lambda: best, lambda: argsort(keys, descending=largest)[..., :k])
 
 
 @op("op")

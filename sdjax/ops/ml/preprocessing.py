@@ -7,7 +7,7 @@ import jax
 from jax import lax
 from jax.scipy.special import ndtri
 
-from sdjax.ir.dtypes import FLOAT32
+from sdjax.ir.dtypes import FLOAT32, INT32
 from sdjax.ops.context import index_dtype, require, widened, xp
 from sdjax.ops.geometry import need_rank, need_sizes
 from sdjax.ops.math.arithmetic import rounded, true_divide
@@ -18,6 +18,8 @@ from sdjax.ops.signature import Array, Float, Index, Ordered, Real
 from sdjax.ops.tensor.creation import one_hot
 from sdjax.ops.tensor.pad import pad_axes
 from sdjax.ops.tensor.shapes import as_rows
+
+_FEW_KEYS = 32
 
 
 @op()
@@ -30,6 +32,11 @@ def position_in(x: Ordered, keys: Ordered) -> Array:
     if keys.size == 0:
         return xp.zeros(x.shape, index_dtype())
     x, keys = lax.stop_gradient(x), lax.stop_gradient(keys)
+    if isinstance(keys.size, int) and keys.size <= _FEW_KEYS:  # no sort and no loop, so it fuses with its readers
+        column = x[..., None]
+        matches = (column == keys[(None,) * x.ndim]) | ((column != column) & (keys != keys)[(None,) * x.ndim])
+        last = xp.where(matches, lax.broadcasted_iota(INT32, matches.shape, x.ndim), -1).max(-1)
+        return xp.where(last < 0, len(keys), last).astype(index_dtype())
     order = xp.argsort(keys, stable=True).astype(index_dtype())
     place = xp.take(order, xp.searchsorted(xp.take(keys, order, mode="clip"), x, "right") - 1, mode="wrap")
     key = xp.take(keys, place, mode="clip")

@@ -11,6 +11,7 @@ from jax import lax
 
 from sdjax.ir.dtypes import FLOAT64, is_float
 from sdjax.ir.errors import ArgumentError
+from sdjax.kernels.native.hints import hint, may_round
 from sdjax.ops.context import available, is_training, random_key, scalar, widened, xp
 from sdjax.ops.geometry import axes_from, need_rank, one_axis, same_shape, some_axes, stretches_to
 from sdjax.ops.legacy.axis_broadcasts import along
@@ -19,6 +20,8 @@ from sdjax.ops.math.logic import compare_to
 from sdjax.ops.problems import Problem
 from sdjax.ops.registry import op
 from sdjax.ops.signature import Array, Float, Ints, Real, Scalar
+
+_LONG_ROW, _LEAST_FOR_KERNEL = 16, 1 << 14  # XLA is as fast on a smaller log-softmax
 
 
 @op("nn", "op")
@@ -296,4 +299,7 @@ def log_softmax(x: Float, axis: int = -1, *, trailing: bool = False) -> Array:
     # The largest term is kept out of the sum, so that the log of a probability near 1 does not round to 0.
     greatest = (shifted == 0).astype(wide.dtype)
     ties = xp.sum(greatest, axes, keepdims=True) - 1
-    return (shifted - xp.log1p(xp.sum(xp.exp(shifted) - greatest, axes, keepdims=True) + ties)).astype(x.dtype)
+    result = shifted - xp.log1p(xp.sum(xp.exp(shifted) - greatest, axes, keepdims=True) + ties)
+    if may_round() and tuple(axes) == (x.ndim - 1,) and x.shape[-1] >= _LONG_ROW and x.size >= _LEAST_FOR_KERNEL:
+        result = hint(result, "log-softmax", widened(x))
+    return result.astype(x.dtype)

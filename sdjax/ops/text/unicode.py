@@ -81,9 +81,15 @@ def normalize_strings(
     return np.array(words or [""], STRING).reshape(*x.shape[:-1], -1)
 
 
+@functools.lru_cache(maxsize=256)
+def _has_choices(pattern: str) -> bool:
+    """Whether it has alternatives or lazy repeats, so that the first match may not be the longest."""
+    return re.search(r"\||[*+?}]\?", pattern) is not None
+
+
 def _longest_matches(regex: re.Pattern[str], text: str) -> Iterator[tuple[int, int]]:
     """The spans of the matches in turn. Python takes the first alternative that matches, and RE2 here the longest."""
-    ambiguous, start = re.search(r"\||[*+?}]\?", regex.pattern) and not re.search(r"\\[bBZ]", regex.pattern), 0
+    ambiguous, start = _has_choices(regex.pattern) and not re.search(r"\\[bBZ]", regex.pattern), 0
     while start <= len(text) and (found := regex.search(text, start)):
         first, last = found.span()
         if ambiguous:
@@ -91,6 +97,12 @@ def _longest_matches(regex: re.Pattern[str], text: str) -> Iterator[tuple[int, i
         if last > first:
             yield first, last
         start = max(last, first + 1)
+
+
+def _matches(regex: re.Pattern[str], text: str) -> list[str]:
+    if regex.groups or _has_choices(regex.pattern):
+        return [text[start:stop] for start, stop in _longest_matches(regex, text)]
+    return list(filter(None, regex.findall(text)))
 
 
 def _between(regex: re.Pattern[str], text: str) -> list[str]:
@@ -116,13 +128,14 @@ def tokenize(
 
     def tokens(text: str) -> list[str]:
         if pattern:
-            return [text[start:stop] for start, stop in _longest_matches(usable(pattern), text)]
+            return _matches(usable(pattern), text)
         parts = [text] if any(separators) else list(text)
         for separator in filter(None, separators):
             parts = [piece for part in parts for piece in _between(usable(separator), part)]
         return parts
 
-    rows = [[token for token in tokens(word) if len(token) >= max(shortest, 1)] for word in _words(x)]
+    shortest = max(shortest, 1)
+    rows = [[token for token in tokens(word) if len(token) >= shortest] for word in _words(x)]
     return _padded([["\x02", *row, "\x03"] for row in rows] if mark and any(rows) else rows, x.shape, padding)
 
 

@@ -131,6 +131,15 @@ CALLS = [
         default_string="?",
     ),
     call("ml.LabelEncoder", np.int64([1, 2, 0]), classes_strings=["a", "b"], default_string="?", default_int64=0),
+    *(
+        call(
+            "ml.LabelEncoder",
+            np.int64([*range(-4, 7), -(2**63), 2**63 - 1]),
+            keys_int64s=keys,
+            values_floats=listed(len(keys)),
+        )
+        for keys in ([4, -2, 0, 1], [4, -2, 1000], [*range(-300, 300, 5)])
+    ),
     call("ml.LabelEncoder", ROWS, keys_floats=[np.nan, 2.0, -1.0], values_strings=["none", "two", "less"]),
     call(
         "StringNormalizer",
@@ -142,6 +151,7 @@ CALLS = [
     call("StringSplit", SENTENCES, maxsplit=1),
     call("StringSplit", SENTENCES, delimiter=" "),
     call("ms.Tokenizer", SENTENCES, **TOKENS, tokenexp=r"\w+"),
+    call("ms.Tokenizer", SENTENCES, **TOKENS, tokenexp=r"(\w)\w+"),
     call("ms.Tokenizer", SENTENCES[None], **TOKENS, tokenexp="a|ab|abc"),
     call("ms.Tokenizer", SENTENCES, **TOKENS | {"mark": 1, "mincharnum": 2}, separators=[" ", "[,;]"]),
     call("ms.Tokenizer", SENTENCES, **TOKENS, separators=[""]),

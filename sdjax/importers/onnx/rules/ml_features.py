@@ -72,7 +72,18 @@ def one_hot_encoder(
 def _mapped(b: OnnxBuilder, x: Value, keys: HostArray, values: HostArray, default: object) -> Value:
     if len(keys) != len(values):
         raise ValueError(f"it has {len(keys)} keys and {len(values)} values")
-    return b("gather", b.constant(np.append(values, np.array(default, values.dtype))), _positions(b, x, keys))
+    values = np.append(values, np.array(default, values.dtype))
+    if values.dtype == STRING or not (b.type(x).dtype == keys.dtype == np.int64 and _are_dense(keys)):
+        return b("gather", b.constant(values), _positions(b, x, keys))
+    # A table needs no search. An isolation forest has two such maps for each tree.
+    below, above = int(keys.min()) - 1, int(keys.max()) + 1
+    positions = {key: position for position, key in enumerate(keys.tolist())}
+    table = values[[positions.get(key, -1) for key in range(below, above + 1)]]
+    return b("gather", b.constant(table), b("sub", b("minimum", b("maximum", x, below), above), below))
+
+
+def _are_dense(keys: HostArray) -> bool:
+    return keys.size > 0 and -4 * keys.size < keys.min() and keys.max() < 4 * keys.size
 
 
 @rule("CategoryMapper", 1, ML)

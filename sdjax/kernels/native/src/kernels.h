@@ -259,6 +259,7 @@ struct Attention {
 void attention(const Pool& pool, const Attention& problem);
 
 void softmax(const Pool& pool, i64 rows, i64 columns, const float* x, float* out);
+void log_softmax(const Pool& pool, i64 rows, i64 columns, const float* x, float* out);
 
 float l1_norm(const Pool& pool, i64 size, const float* x);
 

@@ -187,6 +187,22 @@ void softmax(const Pool& pool, i64 rows, i64 columns, const float* x, float* out
   });
 }
 
+// The largest term is kept out of the sum, so that the log of a probability near 1 does not round to 0.
+void log_softmax(const Pool& pool, i64 rows, i64 columns, const float* x, float* out) {
+  pool.run_ranges(rows, 20 * ceil_div(columns, kLanes) + 80, [=](i64 begin, i64 end) {
+    for (i64 row = begin; row < end; ++row) {
+      const float *from = x + row * columns, maximum = row_maximum(from, columns);
+      const auto shifted = [=](i64 n, i64 lanes) { return load(from + n, lanes) - maximum; };
+      const float ties = sum_row(columns, [=](i64 n, i64 lanes) { return shifted(n, lanes) == 0 ? splat(1) : Vec{}; });
+      const float rest = sum_row(
+          columns, [=](i64 n, i64 lanes) { return shifted(n, lanes) == 0 ? Vec{} : exp_negative(shifted(n, lanes)); });
+      const float logarithm = __builtin_log1pf(rest + (ties - 1));
+      float* to = out + row * columns;
+      for (i64 n = 0; n < columns; n += kLanes) store(to + n, shifted(n, columns - n) - logarithm, columns - n);
+    }
+  });
+}
+
 float l1_norm(const Pool& pool, i64 size, const float* x) {
   constexpr i64 kBlock = 1 << 13;  // cut by the size alone, so that the threads change no sum
   const i64 blocks = ceil_div(size, kBlock);

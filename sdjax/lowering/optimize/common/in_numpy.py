@@ -61,6 +61,8 @@ def _is_plain(equation: Equation) -> bool:
     """Whether it is small arithmetic that NumPy defines as XLA does. Not so for integer quotients or saturation."""
     name, result = equation.primitive.name, equation.outvars[0].aval
     dtypes = {atom.aval.dtype for atom in (*equation.invars, *equation.outvars)}
+    if name == "convert_element_type" and (equation.invars[0].aval.dtype, result.dtype) == (np.float16, np.float32):
+        return True
     if name not in _ARITHMETIC or result.size > _MOST_COMPUTED or not dtypes <= _DTYPES:
         return False
     if len(dtypes) > 1 and name not in _MIXING:  # it has an `out_dtype`

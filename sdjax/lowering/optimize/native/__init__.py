@@ -20,7 +20,7 @@ from sdjax.lowering.optimize.native.normalization import find_group_norm, find_l
 from sdjax.lowering.optimize.native.pieces import MOVES, SCALINGS, find_pieces
 from sdjax.lowering.optimize.native.pooling import find_mean, find_pool
 from sdjax.lowering.optimize.native.quantized import find_quantized_matmul
-from sdjax.lowering.optimize.native.rows import find_gate, find_lookup, top_k
+from sdjax.lowering.optimize.native.rows import extreme_position, find_gate, find_lookup, top_k
 from sdjax.lowering.optimize.primitives import CONVOLUTION, MATMUL
 from sdjax.lowering.optimize.target import Job, note
 from sdjax.lowering.optimize.trace import Atom, Equation, Trace, Var, node_of, without_dead_code
@@ -47,6 +47,7 @@ _PATTERNS = {
 _BETWEEN_KERNELS = ("mean", "gate", "lookup", "copy")  # these are looked for in what the others leave
 ON_CODES = ("quantized matmul", "int8 product", "dynamic quantization")  # these win even in the body of a loop
 PRIMITIVES = (MATMUL, CONVOLUTION, "reduce_sum", hint_p.name)  # every pattern has one of these
+RANKINGS = {"top_k": top_k, "argmax": extreme_position, "argmin": extreme_position}
 SMALLEST = 1 << 10  # elements of an operand. A program with none so large is left to XLA.
 
 for _name, (_finder, _) in _PATTERNS.items():
@@ -76,7 +77,9 @@ def use_native_rows(trace: Trace, job: Job) -> Trace:
 
 def use_native_top_k(trace: Trace, job: Job) -> Trace:
     """It has two results, so it is no `Fusion`."""
-    return rewrite(trace, job, top_k, "top_k") if is_enabled(job) else trace
+    if not is_enabled(job):
+        return trace
+    return rewrite(trace, job, lambda edit, each: RANKINGS[each.primitive.name](edit, each), *RANKINGS)
 
 
 def _replace(trace: Trace, job: Job, patterns: Collection[str]) -> Trace:

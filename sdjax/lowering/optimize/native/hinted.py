@@ -1,4 +1,4 @@
-"""Tree ensembles, RoiAlign and resizing, which their ops mark with hints, as native kernels."""
+"""Tree ensembles, RoiAlign, resizing and log-softmax, which their ops mark with hints, as native kernels."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +15,7 @@ _KERNELS: dict[str, tuple[Callable[..., Any], list[type]]] = {
     "tree leaves": (calls.tree_leaves, [np.float32, np.float32, np.int32, np.int32]),
     "sum of leaves": (calls.sum_leaves, [np.int32, np.float32]),
     "RoiAlign": (calls.roi_align, [np.float32, np.float32, np.int32]),
+    "log-softmax": (calls.log_softmax, [np.float32]),
     "resize": (calls.blend, [np.float32, np.int32, np.float32]),
 }
 

@@ -17,6 +17,7 @@ from sdjax.lowering.optimize.trace import Atom, Equation
 MIN_SIZE = 1 << 14  # elements. XLA does less on the calling thread, as quickly.
 _COLUMNS = range(16, 1 << 15)  # a row fills a vector, and stays in the cache
 _TOP_COUNTS = range(1, 129)  # the kernel keeps them sorted by insertion
+_SEARCHED_COLUMNS, _MIN_SEARCHED = range(32, 1 << 31), 1 << 11  # XLA unrolls an argmax over shorter rows
 
 
 def find_gate(flow: Dataflow, product: Equation) -> Fusion | None:
@@ -76,6 +77,28 @@ def top_k(edit: Editor, equation: Equation) -> Atom | None:
         return None
     edit.note(f"{PREFIX}top k")
     return call(edit, calls.top_k, x, k=k)
+
+
+def extreme_position(edit: Editor, equation: Equation) -> Atom | None:
+    """argmax or argmin as the top 1. XLA would compare one element at a time."""
+    (x,), (result,), (axis,) = equation.invars, equation.outvars, equation.params["axes"]
+    if axis != x.aval.ndim - 1 or x.aval.dtype not in (np.float32, np.float16) or edit.is_weight_only(x):
+        return None
+    if x.aval.shape[axis] not in _SEARCHED_COLUMNS or x.aval.size < _MIN_SEARCHED:
+        return None
+    edit.note(f"{PREFIX}top k")
+    keys = edit.emit(_keys, x, negated=equation.primitive.name == "argmin")
+    return edit.emit(_only_column, call(edit, calls.top_k, keys, k=1)[1], dtype=result.aval.dtype)
+
+
+def _keys(x: Any, negated: bool) -> Any:
+    """The kernel orders bits, but here all NaNs are equal and come first, and -0 equals 0."""
+    x = (-x if negated else x).astype(np.float32)
+    return jnp.where(x != x, np.float32(np.nan), jnp.where(x == 0, np.float32(0), x))
+
+
+def _only_column(positions: Any, dtype: Any) -> Any:
+    return lax.squeeze(positions, [positions.ndim - 1]).astype(dtype)
 
 
 def _is_worthwhile(flow: Dataflow, result: Atom) -> bool:

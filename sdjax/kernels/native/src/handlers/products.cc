@@ -63,10 +63,11 @@ void run_attention(const Call& call) {
   attention(call.pool, p);
 }
 
+template <auto kernel>
 void run_softmax(const Call& call) {
   const auto [rows, columns] = call.integers<2>("sizes");
   const i64 size = product({rows, columns});
-  softmax(call.pool, rows, columns, call.input(0, "x", size), call.output(size));
+  kernel(call.pool, rows, columns, call.input(0, "x", size), call.output(size));
 }
 
 void run_normalize(const Call& call) {
@@ -189,7 +190,8 @@ const Handlers kProductHandlers = {
     {"pack", run_pack},
     {"matmul", run_matmul},
     {"attention", run_attention},
-    {"softmax", run_softmax},
+    {"softmax", run_softmax<softmax>},
+    {"log_softmax", run_softmax<log_softmax>},
     {"normalize", run_normalize},
     {"group_norm", run_group_norm},
     {"gate", run_gate},
