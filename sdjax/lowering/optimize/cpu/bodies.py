@@ -1,5 +1,6 @@
 """Optimising the bodies of branches, loops and rematerialised segments."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -32,7 +33,8 @@ from sdjax.lowering.optimize.trace import (
 BODIES = {"scan": "jaxpr", "while": "body_jaxpr", "cond": "branches", **dict.fromkeys(REMATERIALISED, "jaxpr")}
 _WORTH = (CONVOLUTION, *POOLS, *BODIES, *CELLS)
 _MOST_BYTES_TO_HOIST_FROM = 64 << 20  # each branch keeps a copy of its own, whether it runs or not
-_LEAST_TO_PACK_FOR_LOOP = 1 << 14  # elements. XLA compiles a loop with less as one function, which a kernel prevents.
+# XLA compiles a loop with less as one function, which a kernel would prevent.
+_LEAST_WEIGHTS_IN_LOOP, _LEAST_WORK_IN_LOOP = 1 << 14, 1 << 16  # elements, and multiplications
 
 
 def inline_single_steps(trace: Trace, job: Job) -> Trace:
@@ -136,8 +138,12 @@ def _loop_with_weights_outside(
 
 def _has_large_layer(body: Trace) -> bool:
     flow = Dataflow(body, rounding=False)
-    operands = (atom for each in body.equations if each.primitive.name in (MATMUL, CONVOLUTION) for atom in each.invars)
-    return any(atom.aval.size >= _LEAST_TO_PACK_FOR_LOOP and flow.is_weight_only(atom) for atom in operands)
+    for layer in (each for each in body.equations if each.primitive.name in (MATMUL, CONVOLUTION)):
+        size = max((atom.aval.size for atom in layer.invars if flow.is_weight_only(atom)), default=0)
+        rows = math.prod(layer.outvars[0].aval.shape[:-1])
+        if size >= _LEAST_WEIGHTS_IN_LOOP and rows * size >= _LEAST_WORK_IN_LOOP:
+            return True
+    return False
 
 
 def _prepared(body: Trace, leading: Sequence[Any]) -> Callable[..., list[Any]]:
