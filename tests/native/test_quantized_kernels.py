@@ -108,6 +108,9 @@ def integer_case(isa, seed):
         pick(rng, None, codes_of(rng, x_type)),
         pick(rng, None, *(codes_of(rng, w_type, n) for n in (1, columns))),
     )
+    if seed % 5 < 2:  # the usual scheme, which has paths of its own
+        x, x_zero = x.view(x_type := np.uint8), codes_of(rng, np.uint8)
+        w, w_zero = w.view(w_type := np.int8), pick(rng, None, np.zeros(columns, np.int8))
     offsets = pick(rng, None, rng.integers(-9999, 9999, columns, np.int32))
     left, right = (np.float64(codes) - (0 if zero is None else zero) for codes, zero in ((x, x_zero), (w, w_zero)))
     part = windows._replace(batch=batch // matrices)

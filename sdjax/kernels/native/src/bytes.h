@@ -1,4 +1,4 @@
-// Exact sums of products of bytes. Each 32-bit lane holds a word of four: unsigned weights, or signed activations.
+// Exact sums of products of bytes. Each 32-bit lane holds a word of four. One operand is unsigned, and one signed.
 #pragma once
 
 #include <type_traits>
@@ -10,6 +10,8 @@ namespace sdjax {
 using Shorts = std::uint16_t __attribute__((vector_size(4 * kLanes)));
 using SignedShorts = std::int16_t __attribute__((vector_size(4 * kLanes)));
 using Bytes = u8 __attribute__((vector_size(kLanes)));
+using Lanes = u8[kLanes];
+constexpr std::uint16_t mask_of(i64 count) { return (1u << count) - 1; }
 constexpr i64 kVectorBytes = 4 * kLanes;
 constexpr i64 kAhead = 8192;  // bytes of weights that a single row fetches before their turn
 
@@ -37,11 +39,12 @@ ALWAYS_INLINE Bits pair_products(Bits a, Bits b) {
 #endif
 }
 
-ALWAYS_INLINE Bits half_of_weights(Bits w, int odd) { return Bits(odd ? Shorts(w) >> 8 : Shorts(w) & 255); }
-ALWAYS_INLINE Bits half_of_activations(Bits x, int odd) { return Bits(SignedShorts(Shorts(x) << 8 * !odd) >> 8); }
+ALWAYS_INLINE Bits half_of(Bits x, int odd, bool is_signed) {  // the even or the odd bytes, as 16-bit numbers
+  return is_signed ? Bits(SignedShorts(Shorts(x) << 8 * !odd) >> 8) : Bits(odd ? Shorts(x) >> 8 : Shorts(x) & 255);
+}
 
 template <Method M>
-ALWAYS_INLINE Bits multiply_add(Bits sums, Bits w, Bits x) {
+ALWAYS_INLINE Bits multiply_add(Bits sums, Bits w, Bits x) {  // of bytes, w is the unsigned operand
 #if defined(__AVX512F__)
   if constexpr (M == kVnni) INSTRUCTION("vpdpbusd", "+v", sums, w, x);
 #elif defined(__AVX2__) && (__GNUC__ >= 11 || __clang_major__ >= 12)  // older assemblers lack this form
@@ -69,7 +72,7 @@ ALWAYS_INLINE Bits total(Bits sums) {
 template <Method M>
 ALWAYS_INLINE Bits add_words(Bits sums, Bits w, Bits x) {
   if constexpr (M != kWide) return multiply_add<M>(sums, w, x);
-  UNROLL for (int odd = 0; odd < 2; ++odd) sums += pair_products(half_of_weights(w, odd), half_of_activations(x, odd));
+  UNROLL for (int odd = 0; odd < 2; ++odd) sums += pair_products(half_of(w, odd, false), half_of(x, odd, true));
   return sums;
 }
 
@@ -91,13 +94,17 @@ ALWAYS_INLINE void store_words(void* to, Bits v, i64 count = kLanes) { store(sta
 // A byte for each lane, or zero from `count` on.
 ALWAYS_INLINE Bits load_bytes(const u8* from, i64 count = kLanes) {
   u8 some[kLanes];
+  [[maybe_unused]] Bits wide;
   if (__builtin_expect(count < kLanes, 0)) {
+#if defined(__AVX512F__)
+    asm("vpmovzxbd %1, %0%{%2%}%{z%}" : "=v"(wide) : "m"(*reinterpret_cast<const Lanes*>(from)), "Yk"(mask_of(count)));
+    return wide;
+#endif
     for (int i = 0; i < kLanes; ++i) some[i] = i < count ? from[i] : 0;
     from = some;
   }
 #if defined(__AVX2__)
-  Bits wide;
-  asm("vpmovzxbd %1, %0" : "=v"(wide) : "m"(*reinterpret_cast<const u8(*)[kLanes]>(from)));
+  asm("vpmovzxbd %1, %0" : "=v"(wide) : "m"(*reinterpret_cast<const Lanes*>(from)));
   return wide;
 #else
   return Bits{from[0], from[1], from[2], from[3]};
@@ -113,7 +120,11 @@ ALWAYS_INLINE void store_bytes(u8* to, Bits v, i64 count = kLanes) {
   const Bytes bytes = __builtin_convertvector(v, Bytes);
 #endif
   if (__builtin_expect(count >= kLanes, 1)) return void(std::memcpy(to, &bytes, kLanes));
+#if defined(__AVX512F__)
+  asm("vpmovdb %1, %0%{%2%}" : "+m"(*reinterpret_cast<Lanes*>(to)) : "v"(v), "Yk"(mask_of(count)));
+#else
   for (int i = 0; i < count; ++i) to[i] = reinterpret_cast<const u8*>(&bytes)[i];
+#endif
 }
 
 ALWAYS_INLINE Vec as_floats(Bits x) { return __builtin_convertvector(Ints(x), Vec); }
@@ -126,16 +137,16 @@ ALWAYS_INLINE std::uintptr_t address_of(const u8* base, i64 offset) {
 ALWAYS_INLINE Bits nearest(Vec x) { return Bits(x + 0x1.8p23f); }
 
 // Prepares a row of activations for kWide, in place.
-ALWAYS_INLINE void widen_row(u8* row, i64 size) {
+ALWAYS_INLINE void widen_row(u8* row, i64 size, bool is_signed = true) {
   for (i64 at = round_up(size, kVectorBytes); (at -= kVectorBytes) >= 0;) {
-    const Bits x = load_words(row + at), even = half_of_activations(x, 0), odd = half_of_activations(x, 1);
+    const Bits x = load_words(row + at), even = half_of(x, 0, is_signed), odd = half_of(x, 1, is_signed);
     store_words(row + 2 * at, SHUFFLE(even, odd, ZIP_LOW));
     store_words(row + 2 * at + kVectorBytes, SHUFFLE(even, odd, ZIP_HIGH));
   }
 }
 
-// Adds `steps` words of each row of activations, times a panel of [steps, width] words.
-template <Method M, bool Prefetches = false, int Rows, int Vectors>
+// Adds `steps` words of each row of activations, times a panel of [steps, width] words, which may be `Signed`.
+template <Method M, bool Prefetches = false, bool Signed = false, int Rows, int Vectors>
 ALWAYS_INLINE void accumulate(Bits (&sums)[Rows][Vectors], const u8* a, i64 stride, const u8* b, i64 width, i64 steps,
                               std::uintptr_t ahead = 0) {
   for (i64 step = 0; step < steps; ++step, b += 4 * width) {
@@ -143,12 +154,15 @@ ALWAYS_INLINE void accumulate(Bits (&sums)[Rows][Vectors], const u8* a, i64 stri
     UNROLL for (int half = 0; half < kWordsPerStep<M>; ++half, a += 4) {
       Bits w[Vectors];
       UNROLL for (int v = 0; v < Vectors; ++v) {
-        w[v] = M == kWide ? half_of_weights(load_words(b + v * kVectorBytes), half) : load_words(b + v * kVectorBytes);
+        w[v] = load_words(b + v * kVectorBytes);
+        if (M == kWide) w[v] = half_of(w[v], half, Signed);
       }
       UNROLL for (int r = 0; r < Rows; ++r) {
         u32 word;
         std::memcpy(&word, a + r * stride, 4);
-        UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = multiply_add<M>(sums[r][v], w[v], Bits{} + word);
+        UNROLL for (int v = 0; v < Vectors; ++v) {
+          sums[r][v] = multiply_add<M>(sums[r][v], Signed ? Bits{} + word : w[v], Signed ? w[v] : Bits{} + word);
+        }
       }
     }
   }

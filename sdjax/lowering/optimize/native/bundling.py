@@ -1,9 +1,8 @@
-"""The kernels' biases and other small weights, in one array.
+"""The kernels' biases and other small weights, in one array for each dtype.
 
 Each argument costs a call about a microsecond, and a network for phones has a hundred of these.
 """
 
-import itertools
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +20,9 @@ from sdjax.lowering.optimize.trace import Atom, Equation, Trace, is_literal
 LEAST_COUNT = 16
 # The kernels that can take operands from a bundle, and the first position from which they can.
 _FIRST = {"convolution": 1, "depthwise": 1, "banded": 1, "signals": 1, "normalize": 1, "matmul": 2}
-_CACHE_LINE = 16  # floats
+_FIRST |= {"integer_product": 1}
+_CACHE_LINE = 64  # bytes
+_MOST_CODES = 1 << 14  # elements of integer weights, which are copied anyway or are few
 
 
 def bundle_small_weights(trace: Trace, job: Job) -> Trace:
@@ -29,32 +30,41 @@ def bundle_small_weights(trace: Trace, job: Job) -> Trace:
         return trace
     flow, target = Dataflow(trace, job.target.rounding), library.load(isa).target
 
-    def suits(atom: Atom) -> bool:
-        if is_literal(atom) or atom.aval.dtype != np.float32 or atom.aval.size >= LEAST_WORK:
+    def suits(atom: Atom, kernel: str) -> bool:
+        if is_literal(atom) or atom.aval.size >= (LEAST_WORK if atom.aval.dtype == np.float32 else _MOST_CODES):
+            return False
+        if kernel == "integer_product":
+            if atom.aval.size == 1:  # the kernel tells one scale from one for each column by the size of its buffer
+                return False
+        elif atom.aval.dtype != np.float32:
             return False
         return flow.is_weight_only(atom) and suits_numpy(replace(trace, equations=flow.between((), atom)))
 
     places = {
-        each.outvars[0]: [n for n, atom in enumerate(each.invars) if n >= first and suits(atom)]
+        each.outvars[0]: [n for n, atom in enumerate(each.invars) if n >= first and suits(atom, kernel)]
         for each in trace.equations
         if each.primitive.name == KERNEL and each.params["target_name"] == target
-        if (first := _FIRST.get(dict(each.params["attributes"])["kernel"])) and not flow.is_weight_only(*each.invars)
+        if (first := _FIRST.get(kernel := dict(each.params["attributes"])["kernel"]))
+        if not flow.is_weight_only(*each.invars)
     }
     readers = [each for each in trace.equations if each.outvars and places.get(each.outvars[0])]
     found = dict.fromkeys(each.invars[n] for each in readers for n in places[each.outvars[0]])
-    parts = sorted(found, key=lambda var: var.aval.size % _CACHE_LINE > 0)  # so that most are aligned
-    if len(parts) < LEAST_COUNT or sum(var.aval.size for var in parts) < LEAST_WORK:
+    if len(found) < LEAST_COUNT or sum(var.aval.size for var in found) < LEAST_WORK:
         return trace
-    starts = dict(zip(parts, itertools.accumulate((var.aval.size for var in parts), initial=0), strict=False))
-    bundle: list[Atom] = []
+    parts, starts, bundles = dict[np.dtype, list[Atom]](), dict[Atom, int](), dict[np.dtype, Atom]()
+    for var in sorted(found, key=lambda var: var.aval.size * var.aval.dtype.itemsize % _CACHE_LINE > 0):  # most align
+        before = parts.setdefault(var.aval.dtype, [])
+        starts[var] = starts[before[-1]] + before[-1].aval.size if before else 0
+        before.append(var)
 
     def rule(edit: Editor, equation: Equation) -> Atom | None:
         if not (own := equation.outvars and places.get(equation.outvars[0])):
             return None
-        bundle[:] = bundle or [edit.emit(_joined, *parts)]
+        if not bundles:
+            bundles.update({dtype: edit.emit(_joined, *group) for dtype, group in parts.items()})
         operands, layouts = list(equation.invars), list(equation.params["input_layouts"])
         for n in own:
-            operands[n], layouts[n] = bundle[0], (0,)
+            operands[n], layouts[n] = bundles[operands[n].aval.dtype], (0,)
         offsets = [(f"start_{n}", np.int64(starts[equation.invars[n]])) for n in own]
         attributes = *equation.params["attributes"], ("bundled", np.int64(sum(1 << n for n in own))), *offsets
         shape = equation.outvars[0].aval.shape

@@ -79,6 +79,7 @@ struct Call {
     using Element = std::remove_const_t<T>;
     const auto type = std::is_same_v<Element, bool>           ? ffi::DataType::PRED
                       : std::is_same_v<Element, std::uint8_t> ? ffi::DataType::U8
+                      : std::is_same_v<Element, std::int8_t>  ? ffi::DataType::S8
                       : std::is_same_v<Element, std::int32_t> ? ffi::DataType::S32
                                                               : ffi::DataType::F32;
     require(buffer.element_type() == type, name, "has the wrong dtype");

@@ -10,13 +10,17 @@ u8* bytes(ffi::AnyBuffer buffer, const char* name, i64 size, bool is_signed) {
   return static_cast<u8*>(buffer.untyped_data());
 }
 
+const u8* bytes(const Call& call, size_t index, const char* name, i64 size, bool is_signed) {
+  if (!is_signed) return call.input<u8>(index, name, size);
+  return reinterpret_cast<const u8*>(call.input<std::int8_t>(index, name, size));
+}
+
 // The zero point, which is operand `index`, as `Codes` with no data. There is one, or one for each column.
 Codes zero_point(const Call& call, size_t index, i64 columns, bool is_signed) {
   const u8 flip = is_signed ? 128 : 0;
   if (!call.has(index)) return {nullptr, nullptr, 0, flip};
-  const ffi::AnyBuffer buffer = call.operand(index, "a zero point");
-  const bool is_one = buffer.element_count() == 1;
-  const u8* zeros = bytes(buffer, "a zero point", is_one ? 1 : columns, is_signed);
+  const bool is_one = call.operand(index, "a zero point").element_count() == 1;  // a single one is never bundled
+  const u8* zeros = bytes(call, index, "a zero point", is_one ? 1 : columns, is_signed);
   return {nullptr, is_one ? nullptr : zeros, is_one ? *zeros : u8{}, flip};
 }
 
@@ -64,7 +68,7 @@ void run_pack_codes(const Call& call) {
   const auto [depth, groups, columns] = call.integers<3>("sizes");
   const bool is_signed = call.operand(0, "the weights").element_type() == ffi::DataType::S8;
   Codes weights = zero_point(call, 1, product({groups, columns}), is_signed);
-  weights.data = bytes(call.operand(0, "the weights"), "the weights", product({depth, groups, columns}), is_signed);
+  weights.data = bytes(call, 0, "the weights", product({depth, groups, columns}), is_signed);
   const WeightShape shape{1, depth, groups, columns};
   pack_codes(weights, shape,
              reinterpret_cast<u32*>(Call::dense<int>(call.result, "the result", packed_codes_size(shape))));
@@ -77,7 +81,7 @@ void run_integer_product(const Call& call) {
   require(groups > 0 && channels % groups == 0 && columns % groups == 0, "groups", "must divide the channels");
   require(matrices > 0 && batch % matrices == 0, "the matrices", "must divide the batch");
   require(x.input_dilation * y.input_dilation == 1, "codes", "take no input dilation");
-  product({4, y.kernel, (x.out + 4) * x.stride / 2 + x.kernel * x.dilation / 2 + 1, channels});  // of padded rows
+  product({256, y.kernel, (x.out + 4) * x.stride / 2 + x.kernel * x.dilation / 2 + 1});  // bytes of padded lines
   const ffi::AnyBuffer images = call.operand(0, "the images"), weights = call.operand(1, "the weights");
   const auto type = call.result.element_type();
   const bool signed_x = images.element_type() == ffi::DataType::S8, signed_w = call.attribute<bool>("signed");
@@ -100,7 +104,7 @@ void run_integer_product(const Call& call) {
   if (call.has(12)) {
     const bool is_signed = call.operand(12, "the shortcut").element_type() == ffi::DataType::S8;
     rescaling.shortcut = {zero_point(call, 13, 1, is_signed), scalar(14), scalar(15), grid(16, is_signed)};
-    rescaling.shortcut.codes.data = bytes(call.operand(12, "the shortcut"), "the shortcut", size, is_signed);
+    rescaling.shortcut.codes.data = bytes(call, 12, "the shortcut", size, is_signed);
   }
   IntegerProduct p{{batch, channels, columns, groups, y, x, nullptr, {}, nullptr, call.epilogue(8, columns), nullptr},
                    matrices,
@@ -116,7 +120,7 @@ void run_integer_product(const Call& call) {
   if (weights.element_type() == ffi::DataType::S32 && matrices == 1) {
     p.packed = reinterpret_cast<const u32*>(call.input<int>(1, "the weights", packed_codes_size(shape)));
   } else {
-    p.weights.data = bytes(weights, "the weights", product({matrices, shape.depth, columns}), signed_w);
+    p.weights.data = bytes(call, 1, "the weights", product({matrices, shape.depth, columns}), signed_w);
   }
   if (size) integer_product(call.pool, p, call.vnni());
 }
