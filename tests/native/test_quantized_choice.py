@@ -145,6 +145,16 @@ NETWORKS = {
         "p = com.microsoft.QLinearAdd(h, odd, z8, q, s, z8, t, z8) y = DequantizeLinear(p, t, z8)",
         ["int8 convolution + scale + int8 residual + requantize"],
     ),
+    "a max pool of codes": (
+        CODES + "h = QLinearConv<pads=[1,1,1,1]>(q, s, z, full, ws, wz, t, z) "
+        "p = MaxPool<kernel_shape=[3,3], strides=[2,2], pads=[1,0,1,2]>(h)" + RESULT,
+        ["int8 convolution + scale + requantize"],
+    ),
+    "a max pool of dequantised codes": (
+        CODES + "h = QLinearConv<pads=[1,1,1,1]>(q, s, z, full, ws, wz, t, z) d = DequantizeLinear(h, t, z) "
+        "y = MaxPool<kernel_shape=[3,2], strides=[2,1], pads=[2,0,1,1]>(d)",
+        ["int8 convolution + scale + requantize", "int8 max pool"],
+    ),
     "QDQ Gemm": (
         ROWS + "d = DequantizeLinear(q, s, z) w = DequantizeLinear<axis=0>(wide, ws, wz) h = Gemm<transB=1>(d, w) "
         "p = QuantizeLinear(h, t, z)" + RESULT,
@@ -175,6 +185,28 @@ def test_int8_networks(name):
         # Float sums round, and so may land on the other side of a tie.
         assert differs.mean() <= (0.002 if name.startswith(("QDQ", "QLinearAdd")) else 0)
         assert np.abs(found - expected)[differs].max(initial=0) < 1.01 * stored["t"]
+
+
+def test_a_negative_scale_reverses_the_order_in_a_max_pool():
+    stored, feeds = quantized_network()
+    body = NETWORKS["a max pool of dequantised codes"][0].replace("(h, t, z)", "(h, minus, z)")
+    model = parsed("(float[2, 16, 9, 9] x) => (float[] y)", body, stored | {"minus": -stored["t"]})
+    np.testing.assert_array_equal(sdjax.import_onnx(model).output(feeds)["y"], by_onnxruntime(model, feeds))
+
+
+def test_small_operands_of_int8_layers_are_one_argument_for_each_dtype():
+    (stored, feeds), rng, body = quantized_network(), np.random.default_rng(0), "q0 = QuantizeLinear(x, s, z) "
+    for n in range(8):
+        groups = 16 if n % 4 == 1 else 1
+        stored[f"w{n}"], stored[f"z{n}"] = (rng.integers(-9, 9, x, "i1") for x in ((16, 16 // groups, 3, 3), 16))
+        stored[f"s{n}"], stored[f"b{n}"] = np.float32(rng.random(16) / 40 + 0.01), rng.integers(-99, 99, 16, "i4")
+        body += f"q{n + 1} = QLinearConv<group={groups}, pads=[1,1,1,1]>(q{n}, s, z, w{n}, s{n}, z{n}, t, z, b{n}) "
+    model = parsed("(float[2, 16, 9, 9] x) => (float[] y)", body + "y = DequantizeLinear(q8, t, z)", stored)
+    with recording() as programs:
+        found = sdjax.import_onnx(model).output(feeds)["y"]
+    np.testing.assert_array_equal(found, by_onnxruntime(model, feeds))
+    (forward,) = (each for each in programs if each.name == "forward")
+    assert sorted(each.dtype.name for each in forward.jaxpr.in_avals) == ["float32", "float32", "int32", "int8"]
 
 
 def test_no_transpose_lies_between_integer_convolutions():

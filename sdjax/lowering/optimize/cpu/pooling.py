@@ -18,7 +18,7 @@ _MOST_TAPS = 27
 _RULE = "window_maxima"  # the function that gives the ops' max pools their gradient
 
 
-class _Window(NamedTuple):
+class Window(NamedTuple):
     """A pooling window, with an entry for every axis."""
 
     kernel: tuple[int, ...]
@@ -26,9 +26,9 @@ class _Window(NamedTuple):
     padding: tuple[tuple[int, int], ...]
 
     @staticmethod
-    def of(pool: Equation) -> "_Window | None":
+    def of(pool: Equation) -> "Window | None":
         params = pool.params
-        window = _Window(params["window_dimensions"], params["window_strides"], params["padding"])
+        window = Window(params["window_dimensions"], params["window_strides"], params["padding"])
         plain = {*params["base_dilation"], *params["window_dilation"]} == {1}
         is_codes = pool.primitive.name == "reduce_window_max" and pool.outvars[0].aval.dtype in (np.uint8, np.int8)
         return (
@@ -37,6 +37,21 @@ class _Window(NamedTuple):
 
     def padded(self, x: Any, fill: Any) -> Any:
         return lax.pad(x, np.array(fill, x.dtype), [(*pair, 0) for pair in self.padding]) if np.any(self.padding) else x
+
+    def suits_rows(self) -> bool:
+        """Whether the channels are last, and each window holds a cell of the image."""
+        inside = all(0 <= pad < size for pair, size in zip(self.padding, self.kernel, strict=True) for pad in pair)
+        return inside and self.kernel[-1] == self.strides[-1] == 1
+
+    def maxima_of_rows(self, x: Any) -> Any:
+        """In place of padding, a window reads its nearest cell again. XLA gathers bytes faster than it pads them."""
+        x = lax.optimization_barrier(x)
+        for axis, (size, kernel, stride, (before, after)) in enumerate(zip(x.shape, *self, strict=True)):
+            if (kernel, stride) != (1, 1):
+                places = np.arange(-before, size + after - kernel + 1, stride) + np.arange(kernel)[:, None]
+                rows = [jnp.take(x, each, axis, mode="clip") for each in places.clip(0, size - 1).astype(np.int32)]
+                x = functools.reduce(lax.max, rows)
+        return x
 
     def taps(self, x: Any, fill: Any) -> list[Any]:
         """One strided slice of the input for each window offset, in row-major order."""
@@ -55,7 +70,7 @@ def strip_max_pool_jvps(trace: Trace, job: Job) -> Trace:
         if called.debug_info.func_name != _RULE or len(equation.invars) != 1 or not called.eqns:
             return None
         pool = called.eqns[0]
-        if pool.primitive.name != "reduce_window_max" or pool.invars != called.invars or not _Window.of(pool):
+        if pool.primitive.name != "reduce_window_max" or pool.invars != called.invars or not Window.of(pool):
             return None
         return edit.clone(pool.replace(source_info=equation.source_info), equation.invars, pool.outvars[0].aval.shape)
 
@@ -65,7 +80,7 @@ def strip_max_pool_jvps(trace: Trace, job: Job) -> Trace:
 def unroll_pools(trace: Trace, job: Job) -> Trace:
     def rule(edit: Editor, equation: Equation) -> Atom | None:
         function = _UNROLLED.get(equation.primitive.name)
-        window = _Window.of(equation)
+        window = Window.of(equation)
         if function is None or not (windows := [window] if window else _separated(equation) if job.final else []):
             return None
         edit.note("pool unrolled")
@@ -74,29 +89,31 @@ def unroll_pools(trace: Trace, job: Job) -> Trace:
     return rewrite(trace, job, rule, *POOLS)
 
 
-def _separated(pool: Equation) -> list[_Window]:
+def _separated(pool: Equation) -> list[Window]:
     """For large windows that overlap, one for each axis in turn. Otherwise none."""
     params, rank = pool.params, pool.invars[0].aval.ndim
-    whole = _Window(params["window_dimensions"], params["window_strides"], params["padding"])
+    whole = Window(params["window_dimensions"], params["window_strides"], params["padding"])
     if {*params["base_dilation"], *params["window_dilation"]} != {1} or not is_float32(pool):
         return []
     if max(whole.kernel, default=1) > _MOST_TAPS or pool.outvars[0].aval.size * 4 < pool.invars[0].aval.size:
         return []
-    nothing = _Window((1,) * rank, (1,) * rank, ((0, 0),) * rank)
+    nothing = Window((1,) * rank, (1,) * rank, ((0, 0),) * rank)
 
-    def along(axis: int) -> _Window:
+    def along(axis: int) -> Window:
         fields: Any = ((*rest[:axis], own[axis], *rest[axis + 1 :]) for own, rest in zip(whole, nothing, strict=True))
-        return _Window(*fields)
+        return Window(*fields)
 
     return [window for window in map(along, range(rank)) if window != nothing]
 
 
-def _sum(x: Any, window: _Window) -> Any:
+def _sum(x: Any, window: Window) -> Any:
     return functools.reduce(lax.add, window.taps(x, 0))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnames=("window",))
-def _greatest(x: Any, window: _Window) -> Any:
+def _greatest(x: Any, window: Window) -> Any:
+    if x.dtype != np.float32 and x.size and window.suits_rows():
+        return window.maxima_of_rows(x)
     if x.dtype != np.float32:
         return functools.reduce(lax.max, window.taps(x, np.iinfo(x.dtype).min))
     return functools.reduce(lambda best, tap: lax.select(_beats(tap, best), tap, best), window.taps(x, -np.inf))
@@ -108,7 +125,7 @@ def _beats(later: Any, best: Any) -> Any:
 
 
 @_greatest.defjvp
-def _greatest_jvp(window: _Window, primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
+def _greatest_jvp(window: Window, primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
     (x,), (tangent,) = primals, tangents
     best, *later = window.taps(x, -np.inf)
     winners = jnp.zeros(best.shape, np.int32)

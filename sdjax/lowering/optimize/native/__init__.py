@@ -33,7 +33,7 @@ _PATTERNS = {
     "norm": (find_normalization, ["mul", "div"]),
     "L1 norm": (find_l1_norm, ["reduce_sum"]),
     "quantized matmul": (find_quantized_matmul, [MATMUL]),
-    "int8 product": (find_integer_product, [MATMUL, CONVOLUTION, hint_p.name]),
+    "int8 product": (find_integer_product, [MATMUL, CONVOLUTION, hint_p.name, "reduce_window_max"]),
     "dynamic quantization": (find_dynamic_quantization, [hint_p.name]),
     "matmul": (find_matmul, [MATMUL]),
     "pool": (find_pool, ["div", "reduce_window_max", "reduce_window_sum"]),

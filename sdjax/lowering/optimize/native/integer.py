@@ -1,4 +1,4 @@
-"""Matmuls and convolutions of 8-bit codes, with exact sums, and the dynamic quantiser.
+"""Matmuls and convolutions of 8-bit codes, with exact sums, their max pools, and the dynamic quantiser.
 
 The integer ops mark their results with hints. A float product of two dequantised operands, as in QDQ and TFLite models,
 is matched by its equations.
@@ -6,25 +6,31 @@ is matched by its equations.
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from sdjax.kernels.native import calls, packing
 from sdjax.kernels.native.calls import Axis, Windows
+from sdjax.lowering.optimize.cpu.pooling import Window
 from sdjax.lowering.optimize.editor import Editor
 from sdjax.lowering.optimize.native.codes import BYTES, Codes, Rescaling, after_floats, after_sums, dequantized
 from sdjax.lowering.optimize.native.epilogues import Tail
 from sdjax.lowering.optimize.native.matching import Dataflow, Fusion, call, renamed
 from sdjax.lowering.optimize.native.matmul import MIN_WORK, MOST_BYTES_TO_PACK, operands_of
+from sdjax.lowering.optimize.native.pooling import with_nan
 from sdjax.lowering.optimize.native.views import flat
 from sdjax.lowering.optimize.primitives import CONVOLUTION, MATMUL, Convolution
 from sdjax.lowering.optimize.trace import Atom, Equation
+from sdjax.ops.math.arithmetic import rounded
 
 _FEW_COLUMNS = 8  # with fewer in a group, a float product is as fast
 _MOST_DEPTH = 2**31 // 255**2  # beyond it, int32 sums could overflow where float ones do not
 
 
 def find_integer_product(flow: Dataflow, equation: Equation) -> Fusion | None:
+    if equation.primitive.name == "reduce_window_max":
+        return _dequantized_max_pool(flow, equation)
     if equation.primitive.name in (MATMUL, CONVOLUTION):
         finder = _dequantized_matmul if equation.primitive.name == MATMUL else _dequantized_convolution
         return finder(flow, equation) if flow.rounding else None
@@ -76,6 +82,26 @@ def _dequantized_convolution(flow: Dataflow, equation: Equation) -> Fusion | Non
         return None
     rescaling = after_floats(flow, Rescaling(Tail(None), scales=w.scale, scale=x.scale), y, columns)
     return _fusion(flow, "convolution", equation.invars, x, w, windows, 1, rescaling)
+
+
+def _dequantized_max_pool(flow: Dataflow, pool: Equation) -> Fusion | None:
+    """A positive scale keeps the order of the codes, so these are pooled, and no large float array is written."""
+    (images,), window = pool.invars, Window.of(pool)
+    if window is None or not window.suits_rows() or not images.aval.size or images.aval.shape[-1] < _FEW_COLUMNS:
+        return None
+    if (x := dequantized(flow, images)) is None or not 0 < (scale := flow.scalar(x.scale) or 0) < math.inf:
+        return None
+    if (zero := 0 if x.zero is None else flow.scalar(x.zero)) is None:
+        return None
+
+    def emit(edit: Editor) -> Atom:
+        return edit.emit(_largest_codes, x.moved(edit), window=window, zero=int(zero), scale=scale)
+
+    return Fusion("int8 max pool", [images], with_nan(flow, pool), emit)
+
+
+def _largest_codes(codes: Any, window: Window, zero: int, scale: float) -> Any:
+    return rounded((window.maxima_of_rows(codes).astype(np.int32) - zero).astype(np.float32) * np.float32(scale))
 
 
 def _as_windows(rows: int, depth: int, columns: int) -> Windows:

@@ -29,7 +29,7 @@ def find_pool(flow: Dataflow, equation: Equation) -> Fusion | None:
     ):
         return None
     if is_maximum := found.primitive.name == "reduce_window_max":
-        result = _with_nan(flow, found)
+        result = with_nan(flow, found)
     x, starts = unpadded(flow, x, -math.inf if is_maximum else 0, [before for before, _ in padding[1:-1]], spacing)
     (batch, *sizes, channels), inner = x.aval.shape, slice(1, -1)
     axes = window_axes(sizes, y.aval.shape[inner], kernel[inner], strides[inner], dilation[inner], starts)
@@ -49,7 +49,7 @@ def find_pool(flow: Dataflow, equation: Equation) -> Fusion | None:
     return Fusion(tail.describe("pool"), (x, *tail.operands), tail.result, emit)
 
 
-def _with_nan(flow: Dataflow, pool: Equation) -> Atom:
+def with_nan(flow: Dataflow, pool: Equation) -> Atom:
     """The result of a max pool, after the pool of NaN by which `window_maxima` mends it for older JAX."""
     (x,), (y,) = pool.invars, pool.outvars
     choice = flow.only_user(y, "select_n")
