@@ -143,3 +143,22 @@ def test_a_scatter_follows_its_coordinates(best_isa):
     coordinates.value = block + 2
     with pytest.raises(IndexError):
         y.eval({"x": x})
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stride", "dilation"),
+    [
+        ((3, 4), (2, 3), (2, 1)),
+        *(pytest.param(*each, marks=full) for each in [((2, 1), (5, 2), (1, 3)), ((3, 18), (1, 1), (1, 1))]),
+    ],
+)
+def test_overlapping_windows_are_summed(best_isa, kernel, stride, dilation):
+    padded, cells = np.zeros((2, 3, 11, 22), "f4"), list(np.ndindex(kernel))
+    counts = (np.array(padded.shape[2:]) - np.multiply(np.subtract(kernel, 1), dilation) - 1) // stride + 1
+    x = np.random.default_rng(0).integers(-9, 9, (2, 3, len(cells), *counts)).astype("f4")
+    x[0, 0, 1, 1, 1] = np.inf
+    for n, (row, column) in enumerate(np.multiply(cells, dilation)):
+        padded[:, :, row :: stride[0], column :: stride[1]][:, :, : counts[0], : counts[1]] += x[:, :, n]
+    options = {"stride": stride, "dilation": dilation, "padding": (1, 1)}
+    found, _ = run("col2im_nd", x.reshape(2, 3 * len(cells), -1), (9, 20), kernel, **options)
+    assert_array_equal(found, padded[:, :, 1:-1, 1:-1])

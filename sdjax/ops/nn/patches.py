@@ -1,7 +1,11 @@
 """Ops that extract sliding-window patches."""
 
+import functools
 import math
 
+from jax import lax
+
+from sdjax.kernels.native.hints import is_hinting
 from sdjax.ops.context import widened, xp
 from sdjax.ops.geometry import need_rank
 from sdjax.ops.nn.windows import (
@@ -19,6 +23,8 @@ from sdjax.ops.nn.windows import (
 from sdjax.ops.problems import shape_problem
 from sdjax.ops.registry import op
 from sdjax.ops.signature import Array, Float, Ints, Number, Static, Tensor
+
+_MOST_OVERLAPS = 16  # each is a term to compile
 
 
 def _cells(x: Array, layout: Layout, window: Window, fill: float = 0) -> Array:
@@ -48,8 +54,38 @@ def im2col(
 def _overlap_add(sizes: Ints, x: Array, window: Window) -> Array:
     """The windows x [batch, channels, *kernel, *windows], summed into an image [batch, channels, *sizes]."""
     wide = widened(x)
+    if is_hinting() and x.size and max(_overlaps(window)) <= _MOST_OVERLAPS:
+        return _shifted_sum(sizes, wide, window).astype(x.dtype)
     cells = xp.zeros((*x.shape[:2], *sizes), wide.dtype).at[:, :, *window.cell_grids(sizes)]
     return cells.add(wide, mode="drop", wrap_negative_indices=False).astype(x.dtype)
+
+
+def _overlaps(window: Window) -> list[int]:
+    """For each axis, how many strides a window covers."""
+    return [-(-reach // stride) for reach, stride in zip(window.reach, window.stride, strict=True)]
+
+
+def _shifted_sum(sizes: Ints, x: Array, window: Window) -> Array:
+    """`_overlap_add` without a scatter, which takes 20 times as long on a CPU. Windows are cut into whole strides."""
+    rank = len(sizes)
+
+    def padded(x: Array, axis: int, before: int, after: int, between: int = 0) -> Array:
+        return lax.pad(
+            x,
+            xp.zeros((), x.dtype),
+            [(0, 0, 0)] * axis + [(before, after, between)] + [(0, 0, 0)] * (x.ndim - axis - 1),
+        )
+
+    for axis, (count, stride) in enumerate(zip(_overlaps(window), window.stride, strict=True)):
+        x = padded(x, 2 + axis, 0, count * stride - window.reach[axis], window.dilation[axis] - 1)
+        pieces = enumerate(xp.split(x, count, 2 + axis))
+        x = functools.reduce(lax.add, (padded(piece, 2 + rank + axis, n, count - 1 - n) for n, piece in pieces))
+    lengths = [x.shape[2 + axis] * x.shape[2 + rank + axis] for axis in range(rank)]
+    x = x.transpose(0, 1, *(each for axis in range(2, 2 + rank) for each in (rank + axis, axis)))
+    x = x.reshape(*x.shape[:2], *lengths)
+    for axis, (before, _) in enumerate(window.pads(sizes)):
+        x = padded(x, 2 + axis, -before, sizes[axis] + before - lengths[axis])
+    return x
 
 
 @op("cnn", "op")
