@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -254,3 +255,19 @@ def skip_identity(value: Value) -> Value:
     while value.node is not None and value.node.op == "identity" and not value.node.after:
         value = value.node.inputs[0]
     return value
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A short block that builds a graph or a trace, whose many objects Python would search for cycles in vain.
+
+    Those searches took a fifth of a language model's start. Of several threads, the one that paused it resumes it.
+    """
+    if not gc.isenabled():
+        yield
+        return
+    try:
+        gc.disable()
+        yield
+    finally:
+        gc.enable()

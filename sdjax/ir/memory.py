@@ -1,9 +1,7 @@
-"""Memory on the host: for weights, and for the many small objects of a graph or a trace."""
+"""Memory for weights on the host."""
 
-import gc
 import mmap
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import numpy as np
 
@@ -40,19 +38,3 @@ def owner_of(array: object) -> object:
 def is_mapped(array: object) -> bool:
     """Whether an array is a view of a file."""
     return isinstance(owner := owner_of(array), mmap.mmap) and memoryview(owner).readonly
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """A short block that makes many objects and keeps them, so that Python would search them for cycles in vain.
-
-    Those searches took a fifth of a language model's start. Of several threads, the one that paused it resumes it.
-    """
-    if not gc.isenabled():
-        yield
-        return
-    try:
-        gc.disable()
-        yield
-    finally:
-        gc.enable()

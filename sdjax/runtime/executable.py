@@ -12,8 +12,7 @@ import jax
 from jax.extend.core import jaxprs_in_params
 
 from sdjax.ir.dtypes import bit_width
-from sdjax.ir.graph import Value
-from sdjax.ir.memory import collector_paused
+from sdjax.ir.graph import Value, collector_paused
 from sdjax.kernels.native.hints import hinting
 from sdjax.lowering.checks import Check
 from sdjax.lowering.effects import Update

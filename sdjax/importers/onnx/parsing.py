@@ -11,8 +11,7 @@ from typing import Any, BinaryIO, NamedTuple
 from sdjax.formats.read_ahead import ReadAhead, reading_ahead
 from sdjax.formats.source import MAX_BYTES, ModelSource, check_size, read_aligned
 from sdjax.ir.errors import ModelFileError
-from sdjax.ir.graph import Graph
-from sdjax.ir.memory import collector_paused
+from sdjax.ir.graph import Graph, collector_paused
 from sdjax.ir.stored import StoredModel
 
 LEAST_DETACHED = 1 << 12  # bytes
