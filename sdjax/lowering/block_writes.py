@@ -26,8 +26,8 @@ _MOST_DEPTH = 200  # of the chain of ops behind the coordinates
 def write_block(frame: Frame, node: Node) -> list[Any] | None:
     """The result of a `scatter_slices`, or None if it must scatter."""
     plan = frame.plan
-    # The driver and loops may have a tensor in another shape than that from which the coordinates were computed.
-    if not is_hinting() or plan.uncertain or plan.has_control_flow or plan.has_strings:
+    # The driver, loops and decoders may have a tensor in another shape than that which gave the coordinates.
+    if not is_hinting() or frame.padded or plan.uncertain or plan.has_control_flow or plan.has_strings:
         return None
     x, indices, updates = (frame.device[value] for value in node.inputs)
     if node.attrs["reduction"] != "none" or not all(isinstance(each, jax.Array) for each in (x, updates)):

@@ -71,6 +71,7 @@ class Frame:
     tape: Tape | None = None
     driver: Callable[[Frame, Sequence[Step]], None] | None = None  # runs steps eagerly, so values are concrete
     keeps_numpy: bool = False  # the driver runs some steps in NumPy, so their results stay on the host
+    padded: bool = False  # a decoder's cache is shorter than it is traced, so the host's sizes are not the true ones
 
     def inner(self, bindings: Mapping[Value, Any], **changes: Any) -> Frame:
         """A frame for a region that JAX traces, which inherits this one's values."""

@@ -70,6 +70,18 @@ TABLE_END = """
     weighted = Mul(present, ending)
     sums = ReduceSum(weighted, second)
     attended = Add(h, sums)"""
+# As `x[past:total] = h`. The coordinates follow from shapes, but they move with the cache's true length.
+MOVING_BLOCK = """
+    shape = Shape(present)
+    past_shape = Shape(past)
+    total = Gather(shape, one)
+    p = Gather(past_shape, one)
+    own = Range(p, total, one)
+    places = Unsqueeze(own, second)
+    rows = Squeeze(h, first)
+    written = ScatterND(blank, places, rows)
+    found = Gather(written, own)
+    attended = Unsqueeze(found, first)"""
 # The builder's prune_lm_head, transformers' logits_to_keep, and x[:, [-1]].
 LAST_ONLY = [
     "row = Gather<axis=1>(state, minus) kept = Unsqueeze(row, second)",
@@ -98,6 +110,7 @@ def scattered():
 
 MODELS = {
     "a scattered mask": scattered,
+    "a block that moves": lambda: simple(MOVING_BLOCK, first=np.int64([0]), blank=np.zeros((1024, 8), "f4")),
     "a branch on the number of tokens": lambda: simple(BRANCHED, first=np.int64([0]), far=np.int64([2**62])),
     "fed positions": decoder,
     "positions from the cache's shape": lambda: decoder("shape"),

@@ -67,6 +67,7 @@ class Bounded:
 
     def __init__(self, frame: Frame, slack: Any, most: int) -> None:
         self.frame, self.slack = frame, slack
+        frame.padded = True
         self.trials = sorted({1, most // 2, most - 1, most} & set(range(1, most + 1)))  # the slacks to evaluate at
         self.axes: dict[Value, tuple[int, ...]] = {}  # of the device's values
         self.rates: dict[tuple[Value, int], int] = {}  # padding for each step of slack; by default 1
