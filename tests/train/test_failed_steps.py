@@ -11,7 +11,9 @@ import sdjax
 from sdjax.kernels.native import calls, library
 from sdjax.runtime import donation, workspace
 
-SMALL, HUGE = {"x": np.linspace(-1, 2, 4, dtype="f")}, {"x": np.ones(1 << 22, "f")}  # whose square takes 64 TiB
+SMALL = {"x": np.linspace(-1, 2, 4, dtype="f")}
+# Its square takes 58 TiB. At such a size that is a power of two, XLA in jax 0.12 crashes while it compiles.
+HUGE = {"x": np.ones(4_000_001, "f")}
 
 
 class Watching(sdjax.listeners.Listener):
